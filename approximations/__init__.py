@@ -1,0 +1,1 @@
+"""What is evaluated: formats, operations, formulas and the catalogue. Nothing here is public."""

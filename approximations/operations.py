@@ -1,0 +1,207 @@
+"""The operation table: every function that a formula may use, one row each."""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from flint import arb
+from scipy import special
+
+Form = Callable[..., Any]
+INF = math.inf
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One operation in each of its forms.
+
+    `numpy` works on float64 and settles infinities, NaN and the sign of zero. `arb` and `mpmath`
+    (which takes a context first) see only finite operands inside `domain`. An operation with a
+    `definition`, a well-conditioned formula in a, b and c, needs no code in the vector library or
+    the fast references. `cuda` is the fp32 function and `cuda_fast` its approximate intrinsic.
+    """
+
+    name: str
+    arity: int
+    numpy: Form
+    arb: Form | None = None
+    mpmath: Form | None = None
+    definition: str = ""
+    domain: tuple[float, float] = (-INF, INF)
+    aliases: tuple[str, ...] = ()
+    cuda: str = ""
+    cuda_fast: str = ""
+    library: bool = False  # a library function, whose result differs from one device to another
+    on_integers: bool = False
+    can_overflow: bool = False
+
+
+def _basic(
+    name: str, arity: int, numpy: Form, mpmath: Form | None = None, **rest: Any
+) -> Operation:
+    rest.setdefault("on_integers", True)
+    return Operation(name, arity, numpy, mpmath=mpmath, **rest)
+
+
+def _arithmetic(name: str, form: Form, *aliases: str) -> Operation:
+    return _basic(name, 2, form, lambda _, a, b: form(a, b), aliases=aliases, can_overflow=True)
+
+
+def _test(name: str, arity: int, form: Form, *aliases: str) -> Operation:
+    return _basic(name, arity, lambda *operands: form(*operands) * 1, aliases=aliases)
+
+
+def _function(name: str, numpy: Form, arity: int = 1, **rest: Any) -> Operation:
+    rest.setdefault("arb", getattr(arb, name, None))
+    rest.setdefault("mpmath", lambda context, *operands: getattr(context, name)(*operands))
+    return Operation(name, arity, numpy, cuda=f"{name}f", library=True, **rest)
+
+
+def _minimum(a: Any, b: Any) -> Any:
+    return np.where(a == b, np.where(np.signbit(a), a, b), np.minimum(a, b))
+
+
+def _maximum(a: Any, b: Any) -> Any:
+    return np.where(a == b, np.where(np.signbit(a), b, a), np.maximum(a, b))
+
+
+def _dropping_nan(pick: Form) -> Form:
+    return lambda a, b: np.where(a != a, b, np.where(b != b, a, pick(a, b)))
+
+
+def _round_half_away(a: Any) -> Any:
+    whole = np.trunc(a)
+    return np.where(np.abs(a - whole) >= 0.5, whole + np.sign(a), whole)
+
+
+def _arb_logaddexp(a: Any, b: Any) -> Any:
+    high, low = (a, b) if a.mid() > b.mid() else (b, a)
+    return high + (low - high).exp().log1p()
+
+
+def _mpmath_erfc(context: Any, a: Any) -> Any:
+    # mpmath's own erfc converts its operand to a float, which far tails outgrow.
+    if a > 2**64:
+        return context.exp(-a * a) * context.hyperu(0.5, 0.5, a * a) / context.sqrt(context.pi)
+    return context.erfc(a)
+
+
+def _mpmath_erfcinv(context: Any, a: Any) -> Any:
+    # mpmath has no erfcinv and its erfinv loses digits near 1, so solve log(erfc(w)) = log(a).
+    if a > 1:
+        return -_mpmath_erfcinv(context, 2 - a)
+    if a > 0.5:
+        return context.erfinv(1 - a)
+    root = context.sqrt(-context.log(a))
+    for _ in range(8 + context.prec.bit_length()):
+        tail = _mpmath_erfc(context, root)
+        slope = 2 * context.exp(-root * root) / (context.sqrt(context.pi) * tail)
+        root += context.log(tail / a) / slope
+    return root
+
+
+def _mpmath_erfinv(context: Any, a: Any) -> Any:
+    if abs(a) <= 0.5:
+        return context.erfinv(a)
+    return context.sign(a) * _mpmath_erfcinv(context, 1 - abs(a))
+
+
+# fmt: off
+_ROWS = (
+    _arithmetic("add", operator.add),
+    _arithmetic("sub", operator.sub, "subtract"),
+    _arithmetic("mul", operator.mul, "multiply"),
+    _arithmetic("div", operator.truediv, "divide", "true_divide"),
+    _basic("fma", 3, lambda a, b, c: a * b + c, lambda _, a, b, c: a * b + c,
+           definition="a*b + c", can_overflow=True),
+    _basic("neg", 1, np.negative, lambda _, a: -a, aliases=("negative",)),
+    _basic("abs", 1, np.abs, lambda _, a: abs(a), aliases=("fabs", "absolute")),
+    _basic("copysign", 2, np.copysign, on_integers=False),
+    _basic("min", 2, _minimum, aliases=("minimum",)),
+    _basic("max", 2, _maximum, aliases=("maximum",)),
+    _basic("fmin", 2, _dropping_nan(_minimum)),
+    _basic("fmax", 2, _dropping_nan(_maximum)),
+    _basic("clamp", 3, lambda a, b, c: _minimum(_maximum(a, b), c),
+           definition="min(max(a, b), c)", aliases=("clip",)),
+    _basic("where", 3, lambda a, b, c: np.where(a != 0, b, c), aliases=("select",)),
+    _basic("floor", 1, np.floor),
+    _basic("ceil", 1, np.ceil),
+    _basic("trunc", 1, np.trunc, aliases=("fix",)),
+    _basic("round", 1, _round_half_away),
+    _basic("rint", 1, np.rint, aliases=("nearbyint",)),
+    _basic("fmod", 2, np.fmod),
+    _test("lt", 2, operator.lt, "less"),
+    _test("le", 2, operator.le, "less_equal"),
+    _test("gt", 2, operator.gt, "greater"),
+    _test("ge", 2, operator.ge, "greater_equal"),
+    _test("eq", 2, operator.eq, "equal"),
+    _test("ne", 2, operator.ne, "not_equal"),
+    _test("and", 2, np.logical_and, "logical_and"),
+    _test("or", 2, np.logical_or, "logical_or"),
+    _test("not", 1, np.logical_not, "logical_not"),
+    Operation("sqrt", 1, np.sqrt, arb.sqrt, lambda context, a: context.sqrt(a), domain=(0, INF)),
+    _function("rsqrt", lambda a: 1 / np.sqrt(a), mpmath=lambda context, a: 1 / context.sqrt(a),
+              domain=(0, INF), definition="where(a == 0, copysign(inf, a), 1/sqrt(a))"),
+    _function("cbrt", np.cbrt, arb=lambda a: abs(a).root(3) * a.sgn(),
+              mpmath=lambda context, a: context.cbrt(abs(a)) * context.sign(a)),
+    _function("exp", np.exp, cuda_fast="__expf", can_overflow=True),
+    _function("exp2", np.exp2, arb=lambda a: arb(2) ** a, mpmath=lambda context, a: 2**a,
+              definition="exp(a*log(2))", can_overflow=True),
+    _function("expm1", np.expm1, can_overflow=True),
+    _function("log", np.log, domain=(0, INF), aliases=("ln",), cuda_fast="__logf"),
+    _function("log2", np.log2, arb=lambda a: a.log() / arb.const_log2(), domain=(0, INF),
+              mpmath=lambda context, a: context.log(a, 2), definition="log(a)*(1/log(2))",
+              cuda_fast="__log2f"),
+    _function("log10", np.log10, arb=lambda a: a.log() / arb.const_log10(), domain=(0, INF),
+              definition="log(a)*(1/log(10))", cuda_fast="__log10f"),
+    _function("log1p", np.log1p, domain=(-1, INF)),
+    _function("pow", np.power, 2, arb=operator.pow, mpmath=lambda _, a, b: a**b,
+              aliases=("power",), cuda_fast="__powf", can_overflow=True),
+    _function("hypot", np.hypot, 2, arb=lambda a, b: (a * a + b * b).sqrt(), can_overflow=True,
+              definition="where(abs(a) == inf or abs(b) == inf, inf, sqrt(a*a + b*b))"),
+    _function("sin", np.sin, cuda_fast="__sinf"),
+    _function("cos", np.cos, cuda_fast="__cosf"),
+    _function("tan", np.tan, definition="sin(a)/cos(a)", cuda_fast="__tanf", can_overflow=True),
+    _function("asin", np.arcsin, domain=(-1, 1), aliases=("arcsin",),
+              definition="atan2(a, sqrt((1 - a)*(1 + a)))"),
+    _function("acos", np.arccos, domain=(-1, 1), aliases=("arccos",),
+              definition="atan2(sqrt((1 - a)*(1 + a)), a)"),
+    _function("atan", np.arctan, aliases=("arctan",), definition="atan2(a, 1)"),
+    _function("atan2", np.arctan2, 2, aliases=("arctan2",)),
+    _function("sinh", np.sinh, definition="copysign((expm1(a) - expm1(-a))*0.5, a)",
+              can_overflow=True),
+    _function("cosh", np.cosh, definition="(exp(a) + exp(-a))*0.5", can_overflow=True),
+    _function("tanh", np.tanh, cuda_fast="__tanhf"),
+    _function("asinh", np.arcsinh, aliases=("arcsinh",), definition=(
+        "m = abs(a); copysign(where(m == inf, m, log1p(m + m*m/(1 + sqrt(1 + m*m)))), a)")),
+    _function("acosh", np.arccosh, domain=(1, INF), aliases=("arccosh",),
+              definition="d = a - 1; log1p(d + sqrt(d)*sqrt(a + 1))"),
+    _function("atanh", np.arctanh, domain=(-1, 1), aliases=("arctanh",),
+              definition="(log1p(a) - log1p(-a))*0.5"),
+    _function("erf", special.erf),
+    _function("erfc", special.erfc, mpmath=_mpmath_erfc),
+    _function("erfinv", special.erfinv, mpmath=_mpmath_erfinv, domain=(-1, 1)),
+    _function("erfcinv", lambda a: special.erfcinv(a) + 0.0, mpmath=_mpmath_erfcinv, domain=(0, 2)),
+    _function("normcdf", special.ndtr, arb=lambda a: (-a / arb(2).sqrt()).erfc() / 2,
+              mpmath=lambda context, a: _mpmath_erfc(context, -a / context.sqrt(2)) / 2,
+              aliases=("ndtr",), definition="erfc(a*-sqrt(0.5))*0.5"),
+    # CUDA has no function for the last two, so a device computes their definitions in fp32.
+    Operation("sigmoid", 1, special.expit, lambda a: 1 / (1 + (-a).exp()),
+              lambda context, a: 1 / (1 + context.exp(-a)), "1/(1 + exp(-a))",
+              aliases=("expit",), library=True),
+    Operation("logaddexp", 2, np.logaddexp, _arb_logaddexp,
+              lambda context, a, b: max(a, b) + context.log1p(context.exp(-abs(a - b))),
+              "m = max(a, b); where(abs(m) == inf, m, m + log1p(exp(-abs(a - b))))", library=True),
+)
+# fmt: on
+
+OPERATIONS = {row.name: row for row in _ROWS}
+COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
+LOGIC = frozenset({"and", "or", "not"})
+TO_WHOLE = frozenset({"floor", "ceil", "trunc", "round", "rint"})
+EXTREMA = frozenset({"min", "max", "fmin", "fmax"})
+# The operation that a reduction applies between neighbours.
+REDUCTION_STEP = {"sum": "add", "amax": "max", "amin": "min"}

@@ -1,0 +1,94 @@
+"""Chooses a back end, and runs launches on it here or on an executor's workers."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any, TypeVar
+
+from approximations.formats import Array
+from approximations.graph import Graph
+from approximations.lanes.backend import Backend, BackendError, Kernel
+from ulpgate.cpu.backend import CpuBackend
+from ulpgate.programs import Spec, build
+
+Answer = TypeVar("Answer")
+_compiling = threading.RLock()
+
+
+@cache
+def backend_named(name: str) -> Backend:
+    """`cpu`, `gpu` or `auto`. Raises `BackendError` if `gpu` is not to be had."""
+    if name == "gpu":
+        raise BackendError("the gpu back end is not built yet")
+    return CpuBackend()
+
+
+@lru_cache(maxsize=32)
+def _compiled(spec: Spec, name: str) -> tuple[Kernel, dict[str, str]]:
+    backend = backend_named(name)
+    program = build(spec, backend.arithmetic)
+    return backend.compile(program, spec.long_running), program.tallies
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One shard of work. It holds all that a worker on another machine needs."""
+
+    spec: Spec
+    inputs: dict[str, Array]
+    outputs: dict[str, int]
+
+
+def launch(name: str, work: Launch) -> tuple[dict[str, Array], dict[str, str]]:
+    """The outputs, and the names and kinds of the tallies."""
+    with _compiling:
+        kernel, tallies = _compiled(work.spec, name)
+    return kernel.launch(len(work.inputs["blocks"]), work.inputs, work.outputs), tallies
+
+
+def _trace(name: str, graph: Graph, inputs: dict[str, Array]) -> list[Array]:
+    return backend_named(name).trace(graph, inputs)
+
+
+def _facts(name: str) -> tuple[str, int, int, dict[str, str]]:
+    backend = backend_named(name)
+    return backend.name, backend.workers, backend.shard_inputs, backend.describe()
+
+
+class Runner:
+    """Runs work on this machine's threads, or on `executor` and its `workers` if one is given."""
+
+    def __init__(
+        self, backend: str, executor: Executor | None = None, workers: int | None = None
+    ) -> None:
+        self._executor = executor
+        self.backend, own_workers, self.shard_inputs, self.environment = self._call(_facts, backend)
+        self.workers = workers or own_workers
+
+    def _call(self, function: Callable[..., Answer], *args: Any) -> Answer:
+        return (
+            self._executor.submit(function, *args).result() if self._executor else function(*args)
+        )
+
+    def trace(self, graph: Graph, inputs: dict[str, Array]) -> list[Array]:
+        return self._call(_trace, self.backend, graph, inputs)
+
+    def run_one(self, work: Launch) -> tuple[dict[str, Array], dict[str, str]]:
+        return self._call(launch, self.backend, work)
+
+    def run(self, launches: Iterable[Launch]) -> Iterator[tuple[dict[str, Array], dict[str, str]]]:
+        """Results in order. Only a few launches are in flight, which bounds memory."""
+        waiting: deque[Future[Any]] = deque()
+        with ExitStack() as cleanup:
+            executor = self._executor or cleanup.enter_context(ThreadPoolExecutor(self.workers))
+            cleanup.callback(lambda: [future.cancel() for future in waiting])
+            for work in launches:
+                waiting.append(executor.submit(launch, self.backend, work))
+                if len(waiting) >= 3 * self.workers:
+                    yield waiting.popleft().result()
+            while waiting:
+                yield waiting.popleft().result()

@@ -1,0 +1,92 @@
+"""One thing to judge: a candidate in one format, at one length, over known inputs."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from approximations.formats import Array, Format
+from approximations.graph import Graph
+from ulpgate.entries import Entry
+from ulpgate.programs import Spec
+from ulpgate.request import Implementation, Request
+from ulpgate.scoring import Rules
+from ulpgate.tolerance import Limit, presets_for
+
+MAX_EXHAUSTIVE = 1 << 32
+DEFAULT_SAMPLES = 1 << 20
+_LONG_RUNNING = 1 << 25
+
+
+@dataclass(frozen=True)
+class Side:
+    """The candidate or the baseline. A Python function has no graph."""
+
+    given: Implementation
+    graph: Graph | None
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    entry: Entry | None
+    request: Request  # for this case alone, with the entry's defaults filled in
+    dtype: Format
+    output: Format
+    variables: tuple[str, ...]
+    lengths: dict[str, int]  # of the variables that are rows
+    sides: list[Side]  # the candidate, then any baseline
+    exact: dict[str, Graph]  # the reference, then any scale and precondition
+    limit: Limit
+    spans: dict[str, tuple[int, int]]  # each variable's first and last ordinal
+    points: dict[str, Array] | None
+
+    @property
+    def reference(self) -> Graph:
+        return self.exact["reference"]
+
+    @property
+    def width(self) -> int:
+        return self.reference.result.length or 1
+
+    @property
+    def limits(self) -> tuple[Limit, ...]:
+        return tuple(dict.fromkeys([self.limit, *presets_for(self.output).values()]))
+
+    @property
+    def grid_size(self) -> int:
+        return math.prod(last - first + 1 for first, last in self.spans.values())
+
+    @property
+    def method(self) -> Literal["points", "rows", "grid", "search"]:
+        if self.points is not None:
+            return "points"
+        if self.lengths:
+            return "rows"
+        return "grid" if self.grid_size <= (self.request.samples or MAX_EXHAUSTIVE) else "search"
+
+    @property
+    def work(self) -> int:
+        """About how many values will be run."""
+        if self.points is not None:
+            return sum(values.size for values in self.points.values())
+        if self.lengths:
+            return (self.request.samples or 2048) * sum(self.lengths.values())
+        return self.grid_size if self.method == "grid" else self.request.samples or DEFAULT_SAMPLES
+
+    def spec(self) -> Spec:
+        is_grid = self.method == "grid"
+        # The widest variable goes last, where the lanes are.
+        order = sorted(
+            self.variables,
+            key=lambda name: self.spans[name][1] - self.spans[name][0] if is_grid else 0,
+        )
+        return Spec(
+            layout="grid" if is_grid else "rows" if self.lengths else "listed",
+            dtype=self.dtype,
+            variables=tuple(order),
+            lengths=tuple(self.lengths.get(name, 0) for name in order),
+            width=self.width,
+            implementations=tuple(side.graph for side in self.sides),
+            exact=tuple(self.exact.items()),
+            rules=Rules(self.output, self.limits, self.request.parity),
+            long_running=is_grid and self.work >= _LONG_RUNNING,
+        )

@@ -1,0 +1,1 @@
+"""The CPU executor: lane programs compiled to vector code with LLVM."""

@@ -1,0 +1,121 @@
+"""Compiles lane programs for this machine and runs them without the GIL."""
+
+import ctypes
+import os
+import platform
+import re
+import threading
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+from scipy.special import cython_special
+
+from approximations.exact import correctly_rounded
+from approximations.formats import FORMATS, Array
+from approximations.graph import Graph
+from approximations.interpreter import interpret
+from approximations.lanes.arithmetic import SETTLE, ideal
+from approximations.lanes.backend import TALLIES
+from approximations.lanes.program import NUMPY_TYPES, Program
+from approximations.operations import OPERATIONS
+from ulpgate.cpu.emitter import ENTRY, emit
+
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+_compiling = threading.Lock()
+
+
+def _settle(operation: float, target: float, a: float, b: float) -> float:
+    name = list(OPERATIONS)[int(operation)]
+    return correctly_rounded(name, list(FORMATS.values())[int(target)], a, b)
+
+
+def _scipy_address(name: str) -> int:
+    """SciPy's C function, whose last argument is a flag that these functions never read."""
+    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    overloads = {
+        name_of(("PyCapsule_GetName", ctypes.pythonapi))(capsule): capsule
+        for exported, capsule in cython_special.__pyx_capi__.items()
+        if re.fullmatch(rf"(__pyx_fuse_\d)?{name}", exported)
+    }
+    signature = next(found for found in overloads if found.startswith(b"double (double"))
+    read_pointer = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))
+    return int(read_pointer(overloads[signature], signature))
+
+
+@cache
+def _initialize() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    for name in ("erfinv", "erfcinv"):
+        llvm.add_symbol(name, _scipy_address(name))
+    callback = ctypes.CFUNCTYPE(*[ctypes.c_double] * 5)(_settle)
+    llvm.add_symbol(SETTLE, ctypes.cast(callback, ctypes.c_void_p).value)
+    return callback  # cached, so that it lives as long as the code that calls it
+
+
+class CpuKernel:
+    def __init__(self, program: Program, lanes: int, processor: tuple[str, str]) -> None:
+        self._buffers, self._tally_count = program.buffers, len(program.tallies)
+        text = emit(program, lanes)
+        with _compiling:
+            _initialize()
+            target = llvm.Target.from_default_triple()
+            machine = target.create_target_machine(*processor, opt=2, jit=True)
+            # A context of its own, since the global one never frees its constants.
+            self._context = llvm.create_context()
+            module = llvm.parse_assembly(text, self._context)
+            self._engine = llvm.create_mcjit_compiler(module, machine)
+            self._engine.finalize_object()
+            self._entry = _Entry(self._engine.get_function_address(ENTRY))
+
+    def __del__(self) -> None:
+        if hasattr(self, "_engine"):
+            self._engine.close()  # before its context goes
+
+    def launch(
+        self, blocks: int, inputs: Mapping[str, Array], outputs: Mapping[str, int]
+    ) -> dict[str, Array]:
+        arrays = {TALLIES: np.empty((blocks, self._tally_count))}
+        for buffer in self._buffers:
+            kind = NUMPY_TYPES[buffer.type]
+            if buffer.role == "input":
+                arrays[buffer.name] = np.ascontiguousarray(inputs[buffer.name], kind)
+            elif buffer.role == "scratch" or buffer.name in outputs:
+                arrays[buffer.name] = np.zeros(buffer.size or outputs[buffer.name], kind)
+        addresses = [arrays[b.name].ctypes.data if b.name in arrays else 0 for b in self._buffers]
+        pointers = np.array(addresses, np.uintp)
+        self._entry(pointers.ctypes.data, blocks, arrays[TALLIES].ctypes.data)
+        return {name: arrays[name] for name in (TALLIES, *outputs) if name in arrays}
+
+
+class CpuBackend:
+    """`processor` is LLVM's (name, features), for code that must suit a lesser machine."""
+
+    name = "cpu"
+    shard_inputs = 1 << 24
+    arithmetic = staticmethod(ideal)
+
+    def __init__(self, processor: tuple[str, str] | None = None) -> None:
+        usable = getattr(os, "sched_getaffinity", None)
+        self.workers = len(usable(0)) if usable else os.cpu_count() or 1
+        self._processor = processor or (
+            llvm.get_host_cpu_name(),
+            llvm.get_host_cpu_features().flatten(),
+        )
+
+    def compile(self, program: Program, long_running: bool) -> CpuKernel:
+        lanes = 16 if "+avx512f" in self._processor[1] else 8
+        return CpuKernel(program, lanes * 2 if long_running else lanes, self._processor)
+
+    def trace(self, graph: Graph, inputs: Mapping[str, Array]) -> list[Array]:
+        return interpret(graph, inputs)
+
+    def describe(self) -> dict[str, str]:
+        return {
+            "cpu": f"{platform.machine()} {self._processor[0]}",
+            "llvm": ".".join(map(str, llvm.llvm_version_info)),
+        }

@@ -1,0 +1,89 @@
+"""From a request to a report: the one core behind Python, the command line and HTTP."""
+
+import os
+import platform
+import uuid
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from approximations.lanes.backend import BackendError
+from ulpgate.backends import Runner
+from ulpgate.errors import RequestError
+from ulpgate.judge import judge
+from ulpgate.plan import Plan, make_plan
+from ulpgate.report import VERDICTS_WORST_FIRST, Report
+from ulpgate.request import read_request
+from ulpgate.scoring import ROLES
+
+VERSION = version("ulpgate")
+# Called often with the fraction done. Raising from it stops the work.
+Progress = Callable[[float], None]
+
+
+def evaluate(
+    *,
+    progress: Progress | None = None,
+    catalogue: str | os.PathLike[str] | None = None,
+    **fields: Any,
+) -> Report:
+    """Judge a rewrite. The keywords are the request's fields; bad ones raise `RequestError`.
+
+    `progress` is called with the fraction done. `catalogue` is a folder of your own entries,
+    by default the one that `ULPGATE_CATALOGUE` names.
+    """
+    folder = catalogue or os.environ.get("ULPGATE_CATALOGUE")
+    plan = make_plan(read_request(fields), Path(folder) if folder else None)
+    return execute(plan, runner_for(plan), progress)
+
+
+def runner_for(plan: Plan, **placement: Any) -> Runner:
+    """The back end that a plan asks for, or `RequestError`. `placement` is passed to `Runner`."""
+    try:
+        runner = Runner(plan.cases[0].request.backend, **placement)
+    except BackendError as error:
+        raise RequestError("backend", str(error)) from None
+    for case in plan.cases:
+        for role, side in zip(ROLES, case.sides, strict=False):
+            for option in ("fast_math", "cuda"):
+                if getattr(side.given, option) and runner.backend != "gpu":
+                    raise RequestError(
+                        f"{role}.{option}",
+                        "it needs the gpu back end, and this would run on the cpu",
+                    )
+    return runner
+
+
+def execute(plan: Plan, runner: Runner, progress: Progress | None = None) -> Report:
+    tell = progress or (lambda fraction: None)
+    results, finished, total = [], 0, plan.work
+    for case in plan.cases:
+        done = 0
+
+        def advance(values: int, work: int = case.work, before: int = finished) -> None:
+            nonlocal done
+            done += values
+            # The last of a case's share is kept for the ladder and the witnesses.
+            tell((before + 0.95 * min(done, work)) / total)
+
+        results.append(judge(case, runner, advance))
+        finished += case.work
+    tell(1.0)
+    libraries = {name: version(name) for name in ("numpy", "mpmath", "python-flint")}
+    return Report(
+        id=uuid.uuid4().hex,
+        status="done",
+        progress=1,
+        request=plan.request.as_json(),
+        environment={
+            "ulpgate": VERSION,
+            "python": platform.python_version(),
+            "backend": runner.backend,
+            **libraries,
+            **runner.environment,
+        },
+        verdict=min((result.verdict for result in results), key=VERDICTS_WORST_FIRST.index),
+        results=results,
+        skipped=plan.skipped,
+    )

@@ -1,0 +1,132 @@
+"""Single inputs for the report, run again and given their value from mpmath."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from approximations import reals
+from approximations.formats import Array
+from ulpgate import functions
+from ulpgate.inputs.blocks import Columns
+from ulpgate.reference.pointwise import Inputs
+from ulpgate.reference.record import Recorded, record
+from ulpgate.report import InputValues, Point
+from ulpgate.scoring import ROLES
+from ulpgate.sweep import Engine
+
+_SPECIALS = (0.0, -0.0, math.inf, -math.inf, math.nan)
+
+
+def results_at(engine: Engine, role: str, columns: Columns) -> Array:
+    """One side's results, a row per input, by another path than the sweep's."""
+    graph = engine.case.sides[ROLES.index(role)].graph
+    return (
+        engine.runner.trace(graph, columns)[-1]
+        if graph
+        else functions.call(engine.case, role, columns)
+    )
+
+
+def as_columns(inputs: Inputs) -> Columns:
+    return {name: value[None, ...] for name, value in inputs.items()}
+
+
+def input_values(inputs: Inputs) -> InputValues:
+    return {name: value.tolist() for name, value in inputs.items()}
+
+
+def _hex(value: float) -> str:
+    if isinstance(value, int):
+        return hex(value)
+    mantissa, mark, exponent = value.hex().partition("p")
+    return f"{mantissa.rstrip('0').rstrip('.')}{mark}{exponent}"
+
+
+@dataclass(frozen=True)
+class Example:
+    engine: Engine
+    inputs: Inputs
+    element: int
+    results: list[float]  # the candidate's, then any baseline's
+    recorded: Recorded | None
+
+    @classmethod
+    def at(cls, engine: Engine, inputs: Inputs, element: int = 0) -> "Example":
+        roles = ROLES[: len(engine.case.sides)]
+        results = [
+            results_at(engine, role, as_columns(inputs))[0, element].item() for role in roles
+        ]
+        return cls(engine, inputs, element, results, record(engine.case.reference, inputs, element))
+
+    @property
+    def target(self) -> reals.Real:
+        """The exact value, or the baseline's result where there is none."""
+        assert self.recorded
+        stands_in = reals.is_nan(self.recorded.exact) and len(self.results) == 2
+        return reals.real(self.results[1]) if stands_in else self.recorded.exact
+
+    def errors(self, side: int = 0) -> tuple[float, float]:
+        """The absolute error and the error in ULP."""
+        output, y, exact = self.engine.case.output, self.results[side], self.target
+        double = reals.to_double(exact)
+        if not math.isfinite(y) or not math.isfinite(double):
+            nearest = float(output.round(double)) if not output.is_integer else double
+            return (
+                (0.0, 0.0)
+                if y == nearest or (y != y and nearest != nearest)
+                else (math.inf, math.inf)
+            )
+        with reals.precision(256):
+            error = abs(reals.to_double(reals.apply("sub", reals.real(y), exact)))
+        return error, error / float(output.ulp(double))
+
+    def fields(self) -> dict[str, Any]:
+        baseline = self.results[1] if len(self.results) == 2 else None
+        return {
+            "inputs": input_values(self.inputs),
+            "element": self.element if self.engine.case.reference.result.length else None,
+            "candidate": self.results[0],
+            "baseline": baseline,
+            "reference": self.recorded.text if self.recorded else "undecided",
+            "inputs_hex": {
+                name: _hex(value.item()) for name, value in self.inputs.items() if not value.ndim
+            },
+            "candidate_hex": _hex(self.results[0]),
+            "baseline_hex": None if baseline is None else _hex(baseline),
+        }
+
+
+def special_points(engine: Engine) -> list[Point]:
+    """Zeros, infinities and NaN: in pairs with 1 and -1 for two variables, one at a time for more."""
+    case = engine.case
+    if case.lengths or case.dtype.is_integer:
+        return []
+    values = [value for value in _SPECIALS if case.dtype.has_infinity or not math.isinf(value)]
+    count = len(case.variables)
+    if count <= 2:
+        pairs = itertools.product([*values, 1.0, -1.0], repeat=count)
+        rows = [row for row in pairs if any(abs(value) != 1 for value in row)]
+    else:
+        rows = [
+            tuple(value if slot == at else 1.0 for slot in range(count))
+            for at in range(count)
+            for value in values
+        ]
+    columns = dict(zip(case.variables, np.array(rows, np.float32).T.copy(), strict=True))
+    results = [
+        results_at(engine, role, columns)[:, 0].tolist() for role in ROLES[: len(case.sides)]
+    ]
+    points = []
+    for index, at_index in enumerate(zip(*results, strict=True)):
+        inputs = {name: column[index, ...] for name, column in columns.items()}
+        points.append(
+            Point(
+                **Example(
+                    engine, inputs, 0, list(at_index), record(case.reference, inputs)
+                ).fields()
+            )
+        )
+    return points

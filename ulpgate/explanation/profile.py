@@ -1,0 +1,93 @@
+"""Error and counts by input range."""
+
+import math
+
+import numpy as np
+
+from approximations.formats import Array
+from ulpgate.case import Case
+from ulpgate.report import BinMeasures, Profile, ProfileBin
+from ulpgate.scoring import ROLES
+from ulpgate.sweep import Sweep
+from ulpgate.tallies import Tallies
+
+_BINS = {1: 512, 2: 64}  # along each axis, by the number of axes
+
+
+class ProfileBuilder:
+    """Bins are even in ordinals, which for floats is close to a logarithmic scale."""
+
+    def __init__(self, case: Case) -> None:
+        self._case = case
+        self._axes = [] if case.lengths else list(case.variables[:2])
+        self._shape = [_BINS[len(self._axes)]] * len(self._axes) if self._axes else [1]
+        size = math.prod(self._shape)
+        self._lows = np.full((size, len(self._axes)), np.iinfo(np.int64).max)
+        self._highs = np.full((size, len(self._axes)), np.iinfo(np.int64).min)
+        self._inputs, self._regressions = np.zeros(size), np.zeros(size)
+        self.tallies: Tallies | None = None
+
+    def add(self, sweep: Sweep, regressions: Array) -> None:
+        blocks, size = sweep.blocks, len(self._inputs)
+        columns = [blocks.variables.index(name) for name in self._axes]
+        lows, highs = blocks.lows[:, columns], blocks.highs[:, columns]
+        bins = np.zeros(len(blocks), np.int64)
+        for axis, name in enumerate(self._axes):
+            ends = (
+                (lows[:, axis].min(), highs[:, axis].max())
+                if self._case.points
+                else self._case.spans[name]
+            )
+            step = 2.0 ** math.ceil(
+                math.log2((int(ends[1]) - int(ends[0]) + 1) / self._shape[axis])
+            )
+            place = (lows[:, axis].astype(np.float64) - float(ends[0])) // max(step, 1)
+            bins = bins * self._shape[axis] + place.clip(0, self._shape[axis] - 1).astype(np.int64)
+        np.minimum.at(self._lows, bins, lows)
+        np.maximum.at(self._highs, bins, highs)
+        np.add.at(self._inputs, bins, blocks.counts * self._case.width - sweep.tallies["excluded"])
+        np.add.at(self._regressions, bins, regressions)
+        merged = sweep.tallies.grouped(bins, size)
+        if self.tallies:
+            both = Tallies(merged.kinds, np.concatenate([self.tallies.rows, merged.rows]))
+            merged = both.grouped(np.tile(np.arange(size), 2), size)
+        self.tallies = merged
+
+    @property
+    def inputs(self) -> int:
+        return int(self._inputs.sum())
+
+    def profile(self) -> Profile:
+        assert self.tallies
+        used = np.flatnonzero(self._inputs) if self._axes else np.zeros(0, int)
+        tallies = Tallies(self.tallies.kinds, self.tallies.rows[used])
+        places = np.unravel_index(used, self._shape)
+        columns = {
+            # Numbered without gaps, so that they index a picture directly.
+            "index": np.stack(
+                [np.unique(place, return_inverse=True)[1] for place in places], axis=1
+            ).tolist(),
+            "lo": self._case.dtype.values(self._lows[used]).tolist(),
+            "hi": self._case.dtype.values(self._highs[used]).tolist(),
+            "inputs": self._inputs[used].tolist(),
+            "regressions": self._regressions[used].tolist(),
+            **{name: tallies[name].tolist() for name in ("undefined", "undecided")},
+            **{role: _measures(tallies, role) for role in ROLES[: len(self._case.sides)]},
+        }
+        bins = [
+            ProfileBin(**dict(zip(columns, row, strict=True)))
+            for row in zip(*columns.values(), strict=True)
+        ]
+        return Profile(variables=self._axes, bins=bins)
+
+
+def _measures(tallies: Tallies, role: str) -> list[BinMeasures]:
+    columns = {
+        name: tallies[f"{role}.{name}"].tolist()
+        for name in ("max_ulp", "max_abs_error", "overflow", "nan")
+    }
+    columns["violations"] = tallies.violations(role).tolist()
+    return [
+        BinMeasures(**dict(zip(columns, row, strict=True)))
+        for row in zip(*columns.values(), strict=True)
+    ]

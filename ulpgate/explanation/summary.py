@@ -1,0 +1,198 @@
+"""The few sentences that say what a result means."""
+
+import math
+
+import numpy as np
+
+from approximations.formats import Format
+from ulpgate.case import Case
+from ulpgate.report import InputValues, Measures, Result, Witness
+from ulpgate.tolerance import Limit
+
+_BECAUSE = {
+    "overflow": "`{}` overflows",
+    "domain": "`{}` has no value there and gives NaN",
+    "underflow": "`{}` underflows to zero",
+    "approximation": "the formula is off even in exact arithmetic",
+    "cancellation": "`{}` cancels and magnifies earlier rounding error",
+    "rounding": "`{}` loses too much in rounding",
+}
+
+
+def short(value: float, held_in: Format) -> str:
+    """The fewest digits that tell a value from its neighbours."""
+    if isinstance(value, int) or not math.isfinite(value) or (value % 1 == 0 and abs(value) < 1e6):
+        return str(value) if isinstance(value, int) else f"{value:g}"
+    texts = (f"{value:.{digits}g}" for digits in range(3, 18))
+    return next(text for text in texts if held_in.round(float(text)) == np.float32(value))
+
+
+def _at(inputs: InputValues, case: Case) -> str:
+    return ", ".join(
+        f"{name} = {short(value, case.dtype)}"
+        for name, value in inputs.items()
+        if not isinstance(value, list)
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _ulps(value: float) -> str:
+    return f"{value:,.0f} ULP" if 1000 <= value < 1e9 else f"{value:.3g} ULP"
+
+
+def _faults(measures: Measures) -> str:
+    kinds = {
+        "NaN": measures.nan,
+        "infinite": measures.overflow,
+        "finite where it should overflow": measures.missed_overflow,
+    }
+    return ", ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
+
+
+def _how_bad(measures: Measures, noun: str) -> str:
+    faults = _faults(measures)
+    return f"{_count(measures.violations, noun)}, by up to {_ulps(measures.max_ulp)}{f' ({faults})' if faults else ''}"
+
+
+def _tolerance(case: Case) -> str:
+    preset = case.request.tolerance
+    return (
+        f"{preset} ({case.limit})"
+        if isinstance(preset, str)
+        else f"the tolerance ({case.limit})"
+        if case.limit != Limit()
+        else "exact rounding"
+    )
+
+
+def _headline(result: Result, case: Case) -> str:
+    noun = "output" if case.lengths else "input"
+    scope = f"{'all ' if result.exhaustive and result.inputs > 1 else ''}{result.inputs:,} {'' if result.exhaustive else 'sampled '}{result.dtype} {noun}{'s' * (result.inputs != 1)}"
+    limit, candidate, baseline = _tolerance(case), result.candidate, result.baseline
+    if result.verdict == "unsafe":
+        breaks = (
+            f"differs from the baseline's bits or breaks {limit}"
+            if case.request.parity
+            else f"breaks {limit}"
+        )
+        excuse = " where the baseline does better" if baseline and not case.request.parity else ""
+        faults = f" Of its results, {_faults(candidate)}." if _faults(candidate) else ""
+        return f"Unsafe: the candidate {breaks} on {result.regressions:,} of {scope.removeprefix('all ')}{excuse}.{faults}"
+    if result.verdict == "no_worse" and baseline:
+        return (
+            f"No worse than the baseline over {scope}, but both break {limit}: "
+            f"the candidate on {_how_bad(candidate, noun)}, and the baseline on {_how_bad(baseline, noun)}."
+        )
+    if result.verdict == "inconclusive":
+        if result.undecided:
+            return f"Inconclusive: the reference could not be pinned down within the work budget on {result.undecided:,} of {scope.removeprefix('all ')}."
+        if result.regressions:
+            return "Inconclusive: the sweep found regressions, but mpmath could not confirm one."
+        cause = (
+            "the reference has no value on any of them"
+            if result.inputs
+            else "the precondition holds on none"
+        )
+        return f"Inconclusive: no input could be judged, because {cause}."
+    worst = f"the worst error is {_ulps(candidate.max_ulp)}"
+    if result.verdict == "safe":
+        return f"Safe: the candidate stays within {limit} on {scope}; {worst}."
+    return f"Likely safe: the candidate stays within {limit} on {scope}; {worst}, but a sample is not a proof."
+
+
+def _witness(witness: Witness, case: Case) -> str:
+    place = (
+        f"On {witness.description or 'a given row'}"
+        if case.lengths
+        else f"At {_at(witness.inputs, case)}"
+    )
+    mantissa, mark, exponent = witness.reference.partition("e")
+    exact = f"{float(mantissa):.7g}{mark}{exponent}"
+    given = f"{place} it gives {short(witness.candidate, case.output)}"
+    if witness.baseline is not None:
+        given += f" (the baseline {short(witness.baseline, case.output)})"
+    given += " where the reference has no value" if exact == "nan" else f" for an exact {exact}"
+    if not witness.trace:
+        return f"{given}."
+    if case.request.parity and witness.ulp_error <= case.limit.ulp:
+        return f"{given}; the two part at `{witness.culprit}`."
+    return f"{given}, because {_BECAUSE[witness.cause].format(witness.culprit)}."
+
+
+def _ranges(ranges: list[tuple[float, float]], case: Case) -> str:
+    widest = sorted(ranges, key=lambda ends: -int(np.diff(case.dtype.ordinals(ends))[0]))[:2]
+    return " and ".join(
+        f"[{short(low, case.dtype)}, {short(high, case.dtype)}]" for low, high in sorted(widest)
+    )
+
+
+def _presets(result: Result) -> str:
+    groups = {
+        "passes": ("safe", "likely_safe"),
+        "is no worse under": ("no_worse",),
+        "fails": ("unsafe",),
+    }
+    parts = [
+        f"{verb} {', '.join(names)}"
+        for verb, verdicts in groups.items()
+        if (names := [name for name, verdict in result.verdicts.items() if verdict in verdicts])
+    ]
+    return f"Of the presets, it {'; it '.join(parts)}." if parts else ""
+
+
+def _arithmetic(result: Result, case: Case) -> str:
+    given = case.sides[0].given
+    if given.formula is None:
+        return "The candidate is your own code, so there is no trace: the cause is read off the result alone."
+    library = (
+        "CUDA's library functions"
+        if result.backend == "gpu"
+        else "ideal, correctly rounded library functions"
+    )
+    options = [
+        name for name in ("ftz", "contract", "saturate", "fast_math") if getattr(given, name)
+    ]
+    options += [f"{given.compute} arithmetic"] if given.compute else []
+    options += [f"{given.order} sums"] if case.lengths else []
+    return f"It ran on the {result.backend.upper()} with {library}{''.join(f', {option}' for option in options)}."
+
+
+def summarize(result: Result, case: Case) -> str:
+    sentences = [_headline(result, case)]
+    if result.first_failure and result.verdict == "unsafe":
+        sentences.append(
+            f"The failure nearest zero{'' if result.exhaustive else ' that was found'} is at {_at(result.first_failure, case)}."
+        )
+    shown = [witness for witness in result.witnesses if witness.regression][:2] or result.witnesses[
+        :1
+    ]
+    sentences += [_witness(witness, case) for witness in shown]
+    failing = [family.summary for family in result.families if family.failing]
+    clear = [family.name for family in result.families if not family.failing]
+    sentences += failing[:3]
+    if failing and clear:
+        sentences.append(f"These families of rows are clear: {', '.join(clear)}.")
+    if result.decided_ranges:
+        sentences.append(f"Every input can be decided in {_ranges(result.decided_ranges, case)}.")
+    elif result.safe_ranges and result.candidate.violations:
+        sentences.append(f"It is free of violations in {_ranges(result.safe_ranges, case)}.")
+    if result.undecided and result.verdict == "unsafe":
+        sentences.append(f"{result.undecided:,} more could not be decided.")
+    if result.undefined and result.undefined < result.inputs:
+        hides = ", and on some the candidate returns a number" if result.undefined_examples else ""
+        sentences.append(
+            f"The reference has no value on {_count(result.undefined, 'input')}, which went unjudged{hides}."
+        )
+    if result.improvements:
+        sentences.append(
+            f"It improves on the baseline at {_count(result.improvements, 'output' if case.lengths else 'input')}."
+        )
+    sentences += [_presets(result), _arithmetic(result, case)]
+    if result.what_if and case.entry:
+        sentences.append(
+            f"This is a what-if: {case.entry.project or 'its project'} does not use it in {result.dtype}."
+        )
+    return " ".join(filter(None, sentences))

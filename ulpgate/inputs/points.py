@@ -1,0 +1,149 @@
+"""Inputs that are given as lists or arrays, which may be far larger than memory."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from approximations.formats import Array, Format
+from ulpgate.arrays import as_numpy
+from ulpgate.errors import RequestError
+from ulpgate.inputs.blocks import BLOCK_INPUTS, Columns, Listed, cell_numbers, joint_cells
+from ulpgate.request import MAX_LENGTH
+
+_CHUNK_VALUES = 1 << 20
+
+
+def row_lengths(points: Mapping[str, Any], length: int | dict[str, int] | None) -> dict[str, int]:
+    """Lists of lists are rows. An array is rows if `length` says so, and else plain values."""
+    lengths = {}
+    for name, given in points.items():
+        wanted = length.get(name) if isinstance(length, dict) else length
+        if isinstance(given, list):
+            is_rows = bool(given) and isinstance(given[0], list)
+            found = len(given[0]) if is_rows else len(given) if len(given) == wanted else None
+        else:
+            found = int(given.shape[-1]) if wanted and len(given.shape) else None
+        if found is not None and not 0 < found <= MAX_LENGTH:
+            raise RequestError(f"points.{name}", f"a row needs 1 to {MAX_LENGTH:,} values")
+        if wanted and found and found != wanted:
+            raise RequestError(
+                f"points.{name}", f"its rows have {found} values, not length {wanted}"
+            )
+        if found:
+            lengths[name] = found
+    if length and points and not lengths:
+        raise RequestError("points", "with `length`, give rows: a list of lists")
+    return lengths
+
+
+def point_arrays(
+    points: Mapping[str, Any], variables: tuple[str, ...], lengths: Mapping[str, int]
+) -> Columns:
+    """Each variable's values as given, not yet rounded. Rows keep their leading axes."""
+    arrays = {}
+    for name in variables:
+        if name not in points:
+            raise RequestError("points", f"there are no values for '{name}'")
+        try:
+            values = np.atleast_1d(as_numpy(points[name]))
+        except (TypeError, ValueError, BufferError, RuntimeError) as error:
+            raise RequestError(f"points.{name}", str(error)) from None
+        if not values.size:
+            raise RequestError(f"points.{name}", "there are no values")
+        arrays[name] = np.atleast_2d(values) if name in lengths else values
+    counts = {name: values.size // lengths.get(name, 1) for name, values in arrays.items()}
+    if len(set(counts.values())) > 1:
+        listing = ", ".join(f"{name} has {count}" for name, count in counts.items())
+        raise RequestError("points", f"values are paired by position, but {listing}")
+    return arrays
+
+
+def _stretch(values: Array, start: int, stop: int, length: int) -> Array:
+    """Inputs start to stop, in C order whatever the memory order, without copying the rest."""
+    if values.flags.c_contiguous:
+        return values.reshape((-1, length) if length else -1)[start:stop]
+    leading = values.shape[:-1] if length else values.shape
+    return np.asarray(
+        values[np.unravel_index(np.arange(start, min(stop, math.prod(leading))), leading)]
+    )
+
+
+def given_blocks(points: Columns, dtype: Format, lengths: Mapping[str, int]) -> Listed:
+    first = next(iter(points))
+    total = points[first].size // lengths.get(first, 1)
+    step = max(1, _CHUNK_VALUES // max(lengths.values(), default=1))
+
+    def fetch(chunk: int) -> Columns:
+        return {
+            name: dtype.round(
+                _stretch(values, chunk * step, (chunk + 1) * step, lengths.get(name, 0))
+            )
+            for name, values in points.items()
+        }
+
+    if not lengths:
+        return sorted_blocks(fetch, -(-total // step), tuple(points), dtype)
+    # Given rows are one cell.
+    per_block = max(1, min(BLOCK_INPUTS // max(lengths.values()), total // 64))
+    starts = np.union1d(np.arange(0, total, per_block), np.arange(0, total, step))
+    none = np.zeros((len(starts), 0), np.int64)
+    sizes = np.diff(starts, append=total)
+    return Listed(
+        tuple(points),
+        dtype,
+        np.zeros_like(starts),
+        none,
+        none,
+        lru_cache(2)(fetch),
+        starts // step,
+        starts % step,
+        sizes,
+    )
+
+
+def cells_of(columns: Columns, dtype: Format) -> Array:
+    alone = len(columns) == 1
+    return joint_cells(
+        [cell_numbers(dtype.ordinals(values), dtype, alone) for values in columns.values()]
+    )
+
+
+def sorted_blocks(
+    fetch: Callable[[int], Columns], chunks: int, variables: tuple[str, ...], dtype: Format
+) -> Listed:
+    """Scalar inputs, with each chunk sorted by cell and cut where the cell changes."""
+
+    @lru_cache(2)
+    def in_order(chunk: int) -> Columns:
+        columns = fetch(chunk)
+        if len(columns) == 1:
+            return {variables[0]: _sorted_by_ordinal(columns[variables[0]], dtype)}
+        order = np.argsort(cells_of(columns, dtype), kind="stable")
+        return {name: values[order] for name, values in columns.items()}
+
+    parts = []
+    for chunk in range(chunks):
+        columns = in_order(chunk)
+        cells = cells_of(columns, dtype)
+        longest = min(BLOCK_INPUTS, max(1, len(cells) * chunks // 256))
+        starts = np.union1d(np.flatnonzero(np.diff(cells)) + 1, np.arange(0, len(cells), longest))
+        ordinals = np.stack([dtype.ordinals(columns[name]) for name in variables], axis=1)
+        ends = np.minimum.reduceat(ordinals, starts), np.maximum.reduceat(ordinals, starts)
+        parts.append(
+            (
+                cells[starts],
+                *ends,
+                np.full(len(starts), chunk),
+                starts,
+                np.diff(starts, append=len(cells)),
+            )
+        )
+    cells, lows, highs, *stretches = (np.concatenate(column) for column in zip(*parts, strict=True))
+    return Listed(variables, dtype, cells, lows, highs, in_order, *stretches)
+
+
+def _sorted_by_ordinal(values: Array, dtype: Format) -> Array:
+    return dtype.values(np.sort(dtype.ordinals(values)))

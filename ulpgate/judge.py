@@ -1,0 +1,159 @@
+"""Judges one case: sweeps its batches of inputs and draws the verdict."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ulpgate.audit import audit
+from ulpgate.backends import Runner
+from ulpgate.case import Case
+from ulpgate.explanation.examples import Example, input_values, special_points
+from ulpgate.explanation.leads import Leads
+from ulpgate.explanation.profile import ProfileBuilder
+from ulpgate.explanation.ranges import clean_ranges
+from ulpgate.explanation.summary import summarize
+from ulpgate.explanation.witnesses import find_witnesses
+from ulpgate.inputs.blocks import Blocks
+from ulpgate.inputs.grid import grid_batches
+from ulpgate.inputs.points import given_blocks
+from ulpgate.ladder import Budget, sweep_batch
+from ulpgate.report import HistogramBin, Measures, Point, Result, Verdict, Worst
+from ulpgate.scoring import HISTOGRAM_EDGES, ROLES
+from ulpgate.sweep import Advance, Engine, Sweep
+from ulpgate.tallies import Excusal, Tallies
+from ulpgate.tolerance import presets_for
+
+_COUNTS = ("misrounded", "overflow", "nan", "underflow", "missed_overflow", "intermediate_overflow")
+
+
+def judge(case: Case, runner: Runner, advance: Advance) -> Result:
+    judgement = _Judgement(Engine(case, runner, advance))
+    budget = Budget.for_inputs(case.work)
+    for blocks in judgement.batches():
+        judgement.add(sweep_batch(judgement.engine, blocks, budget))
+    return judgement.result()
+
+
+class _Judgement:
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.case = engine, engine.case
+        self.exhaustive = self.case.method in ("grid", "points")
+        self.profile, self.leads = ProfileBuilder(self.case), Leads()
+        self.regressions = [0] * len(self.case.limits)
+        self.improvements = 0
+        self.safe_ranges: list[tuple[float, float]] = []
+        self.decided_ranges: list[tuple[float, float]] = []
+
+    def batches(self) -> Iterator[Blocks]:
+        case = self.case
+        if case.points is not None:
+            yield given_blocks(case.points, case.dtype, case.lengths)
+        else:
+            yield from grid_batches(
+                {name: case.spans[name] for name in self.engine.spec.variables}, case.dtype
+            )
+
+    def add(self, sweep: Sweep) -> None:
+        case, tallies = self.case, sweep.tallies
+        audit(sweep)
+        by_count = len(case.variables) > 1 or bool(case.lengths)
+        excusal = Excusal(tallies, sweep.blocks.cells, self.engine.spec.rules, by_count)
+        for limit in range(len(case.limits)):
+            self.regressions[limit] += int(excusal.regressions(limit).sum())
+        self.improvements += int(excusal.improvements().sum())
+        self.profile.add(sweep, excusal.regressions())
+        self.leads.gather(sweep, excusal)
+        if case.method == "grid" and len(case.variables) == 1:
+            unknown = tallies["undecided"]
+            marked = tallies.violations(ROLES[0]) + unknown + tallies["excluded"]
+            flags = ["candidate.finite", "candidate.infinite", "undecided", "excluded"]
+            self.safe_ranges = clean_ranges(sweep, marked, flags)
+            self.decided_ranges = (
+                clean_ranges(sweep, unknown, ["undecided"]) if unknown.any() else []
+            )
+
+    def verdict(self, totals: Tallies, limit: int, judged: int) -> Verdict:
+        if self.regressions[limit]:
+            return "unsafe"
+        if totals.total("undecided") or not judged:
+            return "inconclusive"
+        if totals.violations(ROLES[0], limit).any():
+            return "no_worse"
+        return "safe" if self.exhaustive else "likely_safe"
+
+    def measures(self, totals: Tallies, role: str, judged: int) -> Measures:
+        measured = judged - int(totals.total(f"{role}.unmeasured"))
+        above = [int(totals.total(f"{role}.above.{slot}")) for slot in range(len(HISTOGRAM_EDGES))]
+        counts = -np.diff([measured, *above, 0])
+        worst = None
+        if lead := self.leads.worst.get(role):
+            example = Example.at(self.engine, lead.inputs, lead.element)
+            ulps = example.errors(ROLES.index(role))[1] if example.recorded else lead.ulps
+            worst = Worst(**example.fields(), ulp_error=ulps)
+        return Measures(
+            violations=int(totals.violations(role).sum()),
+            **{name: int(totals.total(f"{role}.{name}")) for name in _COUNTS},
+            **{
+                name: totals.total(f"{role}.{name}")
+                for name in ("max_ulp", "max_abs_error", "max_rel_error")
+            },
+            mean_ulp=totals.total(f"{role}.sum_ulp") / max(measured, 1),
+            histogram=[
+                HistogramBin(up_to=edge, count=count)
+                for edge, count in zip((*HISTOGRAM_EDGES, math.inf), counts.tolist(), strict=True)
+            ],
+            worst=worst,
+        )
+
+    def result(self) -> Result:
+        case, engine, totals = self.case, self.engine, self.profile.tallies
+        assert totals
+        undefined, undecided = int(totals.total("undefined")), int(totals.total("undecided"))
+        judged = self.profile.inputs - undefined - undecided
+        witnesses = [witness for _, witness in find_witnesses(engine, self.leads.violations)]
+        verdicts = [self.verdict(totals, limit, judged) for limit in range(len(case.limits))]
+        if verdicts[0] == "unsafe" and not any(witness.regression for witness in witnesses):
+            verdicts[0] = "inconclusive"
+        first, used_for = self.leads.first_failure(), case.entry and case.entry.used_for
+        lengths = set(case.lengths.values())
+        alike = len(lengths) == 1 and len(case.lengths) == len(case.variables)
+        result = Result(
+            approximation=case.entry.id if case.entry else None,
+            dtype=case.dtype.name,
+            output_dtype=case.output.name,
+            length=lengths.pop() if alike else case.lengths or None,
+            backend=engine.runner.backend,
+            verdict=verdicts[0],
+            summary="",
+            verdicts={
+                name: verdicts[case.limits.index(limit)]
+                for name, limit in presets_for(case.output).items()
+            },
+            tolerance=vars(case.limit),
+            what_if=bool(used_for and case.dtype.name not in used_for),
+            request=case.request.model_dump(
+                mode="json", exclude_unset=True, exclude={"points", "repair"}
+            ),
+            exhaustive=self.exhaustive,
+            inputs=self.profile.inputs,
+            undefined=undefined,
+            undecided=undecided,
+            regressions=self.regressions[0],
+            improvements=self.improvements,
+            differences=int(totals.total("differences")),
+            candidate=self.measures(totals, ROLES[0], judged),
+            baseline=self.measures(totals, ROLES[1], judged) if len(case.sides) == 2 else None,
+            witnesses=witnesses,
+            first_failure=input_values(first.inputs) if first and not case.lengths else None,
+            safe_ranges=self.safe_ranges if judged else [],
+            decided_ranges=self.decided_ranges,
+            undefined_examples=[
+                Point(**Example.at(engine, lead.inputs, lead.element).fields())
+                for lead in self.leads.hidden_nans
+            ],
+            profile=self.profile.profile(),
+            specials=special_points(engine),
+        )
+        result.summary = summarize(result, case)
+        return result

@@ -1,0 +1,42 @@
+"""Numbers as requests and reports spell them: strict JSON, with strings for the rest."""
+
+import math
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
+
+
+def read_number(given: Any) -> float:
+    """Integers stay integers, so that int64 values survive."""
+    if isinstance(given, np.generic):
+        given = given.item()
+    if isinstance(given, str):
+        text = given.strip().lower().replace("\u2212", "-")
+        try:
+            if "0x" in text:
+                return float.fromhex(text)
+            given = int(text) if text.lstrip("+-").isdigit() and text != "-0" else float(text)
+        except (ValueError, OverflowError):
+            raise ValueError(
+                f"{given[:40]!r} is not a number, inf, -inf, nan or a hex float"
+            ) from None
+    if isinstance(given, bool) or not isinstance(given, int | float):
+        raise ValueError(f"expected a number, not {type(given).__name__}")
+    if isinstance(given, int) and not -(2**63) <= given < 2**63:
+        return float(given) if abs(given) < 2**1023 else math.inf if given > 0 else -math.inf
+    return given
+
+
+def write_number(value: float) -> float | str:
+    return value if math.isfinite(value) else str(value)
+
+
+Number = Annotated[
+    float,
+    PlainValidator(read_number),
+    PlainSerializer(write_number, return_type=Any, when_used="json"),
+    WithJsonSchema(
+        {"anyOf": [{"type": "number"}, {"type": "string", "examples": ["inf", "0x1p-3"]}]}
+    ),
+]

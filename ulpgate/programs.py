@@ -1,0 +1,178 @@
+"""Assembles the one program that makes a case's inputs, runs both sides and scores them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from approximations.formats import Format
+from approximations.graph import Graph
+from approximations.lanes.arithmetic import Arithmetic
+from approximations.lanes.implementation import Computed, Rounded
+from approximations.lanes.program import Builder, Program, Value
+from approximations.lanes.rounding import carrier, decoded
+from approximations.lanes.walker import Loader, Walker
+from ulpgate.reference import balls
+from ulpgate.reference.balls import Ball
+from ulpgate.reference.bounded import Bounded
+from ulpgate.reference.taylor import PIECE_WIDTH
+from ulpgate.scoring import ROLES, Expected, Rules, Scorer, is_far, is_tight
+
+EXACT_FORMULAS = ("reference", "scale", "precondition")
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Everything that decides a program. A graph that is None is read from a buffer instead.
+
+    The `blocks` buffer has a row for each block, which starts with its first output's place.
+    A `grid` row goes on with each variable's first ordinal and count, the lanes' variable last.
+    A `listed` or `rows` row goes on with its count of inputs, which are in `input{k}`.
+    """
+
+    layout: Literal["grid", "listed", "rows"]
+    dtype: Format
+    variables: tuple[str, ...]
+    lengths: tuple[int, ...]
+    width: int  # output elements per input
+    implementations: tuple[Graph | None, ...]
+    exact: tuple[tuple[str, Graph | None], ...]  # named as in EXACT_FORMULAS
+    rules: Rules
+    long_running: bool = False
+
+    def rescoring(self) -> "Spec":
+        """The program that scores given results against given exact values."""
+        results = (None,) * len(self.implementations)
+        exact = tuple((name, None) for name, _ in self.exact)
+        return Spec("listed", self.rules.output, (), (), 1, results, exact, self.rules)
+
+
+def build(spec: Spec, arithmetic: Arithmetic) -> Program:
+    assembler = _Assembler(spec, arithmetic)
+    {"grid": assembler.grid, "listed": assembler.listed, "rows": assembler.rows}[spec.layout]()
+    return assembler.builder.finish()
+
+
+class _Assembler:
+    def __init__(self, spec: Spec, arithmetic: Arithmetic) -> None:
+        self.spec, self.arithmetic, self.builder = spec, arithmetic, Builder()
+        columns = 1 + (2 * len(spec.variables) if spec.layout == "grid" else 1)
+        self.first, *self.shape = self.block_row("blocks", "i64", columns)
+
+    def block_row(self, name: str, type: Literal["i64", "f64"], columns: int) -> list[Value]:
+        table, start = self.builder.buffer(name, type), self.builder.block * columns
+        return [self.builder.load(table, start + column) for column in range(columns)]
+
+    def grid(self) -> None:
+        builder, spec = self.builder, self.spec
+        starts, counts = self.shape[::2], self.shape[1::2]
+        piece = self.block_row("pieces", "f64", PIECE_WIDTH) if len(starts) == 1 else []
+        with builder.repeat(math.prod(counts[:-1], start=builder.const(1, "i64"))) as outer:
+            values, rest = {}, outer
+            for axis in reversed(range(len(starts) - 1)):
+                values[spec.variables[axis]] = decoded(
+                    starts[axis] + rest % counts[axis], spec.dtype
+                )
+                rest = rest / counts[axis]
+            first = self.first + outer * counts[-1]
+            with builder.each(counts[-1]) as index:
+                values[spec.variables[-1]] = decoded(index + starts[-1], spec.dtype)
+                self.score(lambda name, _: values[name], piece)(index + first, None)
+
+    def listed(self) -> None:
+        with self.builder.each(self.shape[0]) as index:
+            at = index + self.first
+            self.score(lambda name, _: self.read(name, at), [])(at, None)
+
+    def rows(self) -> None:
+        spec = self.spec
+        with self.builder.repeat(self.shape[0]) as index:
+            row = self.first / spec.width + index
+
+            def load(name: str, position: Value | None) -> Value:
+                start = row * (spec.lengths[spec.variables.index(name)] or 1)
+                return self.read(name, start if position is None else position + start)
+
+            score = self.score(load, [])
+            with self.builder.each(spec.width) as position:
+                score(position + row * spec.width, position)
+
+    def read(self, name: str, at: Value) -> Value:
+        buffer = self.builder.buffer(
+            f"input{self.spec.variables.index(name)}", carrier(self.spec.dtype)
+        )
+        return self.builder.load(buffer, at)
+
+    def score(self, load: Loader, piece: list[Value]) -> Callable[[Value, Value | None], None]:
+        """Emits what an input's elements share, and returns what emits the rest for one."""
+        builder, spec = self.builder, self.spec
+        results = [
+            graph and Walker(builder, Rounded(builder, graph, self.arithmetic), load)
+            for graph in spec.implementations
+        ]
+        exact: dict[str, Callable[[Value | None], Ball]] = {}
+        for name, graph in spec.exact:
+            if graph and name == "reference" and spec.layout == "grid":
+                exact[name] = partial(self.laddered, graph, load, piece)
+            elif graph:
+                exact[name] = self.in_balls(graph, load, precise=True).result
+
+        def one_element(at: Value, position: Value | None) -> None:
+            computed = [
+                walker.result(position) if walker else self.given_result(role, at)
+                for role, walker in zip(ROLES, results, strict=False)
+            ]
+            expected = {
+                name: exact[name](position) if name in exact else self.given_ball(name, at)
+                for name, _ in spec.exact
+            }
+            Scorer(builder, spec.rules, at, computed).score(Expected(**expected))
+
+        return one_element
+
+    def in_balls(self, graph: Graph, load: Loader, precise: bool) -> Walker[Ball]:
+        finite_inputs = self.spec.layout == "grid"
+        return Walker(self.builder, Bounded(self.builder, graph, precise, finite_inputs), load)
+
+    def laddered(self, graph: Graph, load: Loader, piece: list[Value], _: Value | None) -> Ball:
+        """The block's polynomial or the lean rung first, and the precise one where they are loose."""
+        builder, output = self.builder, self.spec.rules.output
+        if output.is_integer:
+            return self.in_balls(graph, load, precise=True).result()
+
+        def rung(precise: bool) -> list[Value]:
+            ball = balls.without_tail(balls.unscaled(self.in_balls(graph, load, precise).result()))
+            return [ball.value, ball.error]
+
+        def polynomial() -> list[Value]:
+            t = (load(self.spec.variables[0], None).to("f64") - piece[0]) * piece[1]
+            value = piece[-1]
+            for term in piece[-2:2:-1]:
+                value = t.fma(value, term)
+            return [value, piece[2]]
+
+        parts = [builder.const(0), builder.const(math.inf)]
+        has_piece = piece[2] >= 0 if piece else builder.const(False, "bool")
+        parts = builder.lazily(has_piece, polynomial, parts)
+        if self.spec.long_running:
+            parts = builder.lazily(~has_piece, partial(rung, False), parts)
+
+        def climbed() -> list[Value]:
+            ball = Ball(parts[0], parts[1])
+            return builder.lazily(~(is_far(ball) | has_piece), partial(rung, True), parts)
+
+        value, error = builder.lazily(~is_tight(Ball(parts[0], parts[1]), output), climbed, parts)
+        return Ball(value, error)
+
+    def given_result(self, role: str, at: Value) -> Computed:
+        builder = self.builder
+        value = builder.load(builder.buffer(f"given.{role}", carrier(self.spec.rules.output)), at)
+        return Computed(value, builder.load(builder.buffer(f"given.{role}.overflowed", "bool"), at))
+
+    def given_ball(self, name: str, at: Value) -> Ball:
+        value, tail, error = (
+            self.builder.load(self.builder.buffer(f"given.{name}.{part}", "f64"), at)
+            for part in range(3)
+        )
+        return Ball(value, error, tail)

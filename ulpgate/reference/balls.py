@@ -1,0 +1,285 @@
+"""Rung 1's numbers: fp64 values with a running error bound, as lane code.
+
+A ball with NaN in its centre and no error has no value; one whose error is not finite is unknown.
+An exact operation keeps a zero error, which is what lets floors and comparisons settle.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from approximations.lanes import elementary
+from approximations.lanes.program import Builder, Value
+from approximations.lanes.rounding import two_sum
+
+ROUNDING = 2.0**-53
+# Anything larger becomes this one loose ball, which only some operations may look at.
+HUGE = 2.0**700
+_VANISHING = 2.0**-800  # below it, products and their residuals may underflow
+
+
+@dataclass(frozen=True)
+class Ball:
+    """(value + tail +- error) * exp(scale). The last three fields are known while building."""
+
+    value: Value
+    error: Value
+    tail: Value | None = None
+    scale: Ball | None = None
+    rough: bool = False  # rarely exact, so not worth an exact residual
+    unbounded: bool = False  # may be the HUGE ball
+    reach: float = math.inf  # if finite, so is the value, and |log2| of its parts stays below this
+
+    @property
+    def builder(self) -> Builder:
+        return self.value.builder
+
+    @property
+    def is_exact(self) -> Value:
+        return self.error.eq(0)
+
+    @property
+    def is_known(self) -> Value:
+        return self.error < math.inf
+
+    @property
+    def is_zero(self) -> Value:
+        return self.value.eq(0) & self.is_exact
+
+    @property
+    def has_sign(self) -> Value:
+        return self.is_exact | (abs(self.value) > self.error * (1 + 2.0**-20))
+
+    @property
+    def mantissa(self) -> Ball:
+        return replace(self, scale=None)
+
+    @property
+    def low_part(self) -> Value:
+        return self.builder.const(0) if self.tail is None else self.tail
+
+    def __neg__(self) -> Ball:
+        return replace(self, value=-self.value, tail=None if self.tail is None else -self.tail)
+
+
+def exact(value: Value, reach: float = math.inf) -> Ball:
+    return Ball(value, value.builder.const(0), reach=reach)
+
+
+def number(builder: Builder, value: float) -> Ball:
+    reach = abs(math.frexp(value)[1]) + 53 if math.isfinite(value) else math.inf
+    return exact(builder.const(value), reach)
+
+
+def total(*terms: Value) -> Value:
+    return reduce(operator.add, [term for term in terms if not term.holds(0)] or terms[:1])
+
+
+def product(a: Value, b: Value) -> Value:
+    return a if a.holds(0) else b if b.holds(0) else a * b
+
+
+def choose(test: Value, a: Ball, b: Ball) -> Ball:
+    scale = None
+    if a.scale or b.scale:
+        scale = choose(test, a.scale or number(a.builder, 0), b.scale or number(a.builder, 0))
+    tail = None if a.tail is None and b.tail is None else test.select(a.low_part, b.low_part)
+    value, error = test.select(a.value, b.value), test.select(a.error, b.error)
+    flags = a.rough and b.rough, a.unbounded or b.unbounded, max(a.reach, b.reach)
+    return Ball(value, error, tail, scale, *flags)
+
+
+def patched(test: Value, ball: Ball, repair: Callable[[], tuple[Value, Value]]) -> Ball:
+    """A ball whose value and error are replaced, and its tail cleared, in a few lanes."""
+    parts = [ball.value, ball.error, ball.low_part]
+    value, error, tail = ball.builder.lazily(test, lambda: [*repair(), 0.0], parts)
+    return replace(ball, value=value, error=error, tail=None if ball.tail is None else tail)
+
+
+def unknown_unless(test: Value, ball: Ball) -> Ball:
+    return replace(ball, error=test.select(ball.error, math.inf), reach=math.inf)
+
+
+def bounded(a: Ball) -> Ball:
+    if not a.unbounded:
+        return a
+    return replace(unknown_unless(abs(a.value).ne(HUGE), a), unbounded=False)
+
+
+def without_tail(a: Ball) -> Ball:
+    return a if a.tail is None else replace(a, error=total(a.error, abs(a.tail)), tail=None)
+
+
+def unscaled(a: Ball) -> Ball:
+    """Multiplies the scale in. The result may be the HUGE ball."""
+    if a.scale is None:
+        return a
+    scale, mantissa = a.scale, without_tail(a.mantissa)
+
+    def multiplied_in() -> list[Value]:
+        factor = plain_exp(scale)
+        result = multiply(mantissa, replace(factor, unbounded=False), False)
+        floor = abs(mantissa.value) - mantissa.error
+        # A HUGE factor is at least exp(485), so only a mantissa that is not small keeps it so.
+        is_huge = factor.value.eq(HUGE) & factor.is_known & (floor > 2.0**-160) & (floor < math.inf)
+        is_huge &= (floor > 2.0**-8) | (scale.value - scale.error > 600)
+        lost = factor.value.eq(HUGE) & ~mantissa.is_zero & mantissa.value.is_finite()
+        error = is_huge.select(HUGE * 0.999, lost.select(math.inf, result.error))
+        return [
+            is_huge.select(factor.value.copysign(mantissa.value), result.value),
+            error,
+            a.builder.const(0),
+        ]
+
+    value, error, tail = a.builder.lazily(
+        ~scale.is_zero, multiplied_in, [a.value, a.error, a.low_part]
+    )
+    return Ball(value, error, None if a.tail is None else tail, rough=a.rough, unbounded=True)
+
+
+def plain(a: Ball) -> Ball:
+    """No scale, no tail, not HUGE: what an ordinary function takes."""
+    return bounded(without_tail(unscaled(a)))
+
+
+def plain_exp(a: Ball) -> Ball:
+    value = elementary.exp(a.value)
+    error = value * total(
+        a.value.ne(0).select(elementary.ERROR, 0), product(a.error, a.builder.const(2))
+    )
+
+    def far_out() -> tuple[Value, Value]:
+        above, below = a.value - a.error > 485, a.value + a.error < -485
+        special = a.is_exact & ~a.value.is_finite()
+        small = (a.value + a.error < -690).select(2.0**-990, 2.0**-699)
+        inside = (a.error < 0.5) & (abs(a.value) < 690) & ~above
+        bound = above.select(HUGE * 0.999, inside.select(error, below.select(small, math.inf)))
+        centre = (above & ~special).select(HUGE, (below & ~inside).select(0, value))
+        return centre, special.select(0, bound)
+
+    usual = (abs(a.value) < 484) & (a.error < 0.5)
+    return patched(~usual, Ball(value, error, rough=True, unbounded=True), far_out)
+
+
+def _checked(result: Ball, a: Ball, b: Ball, op: str) -> Ball:
+    """Deals with operands that are not finite, and with results that leave fp64's range."""
+    if result.reach < 780:
+        return result
+
+    def repair() -> tuple[Value, Value]:
+        known = a.is_known & b.is_known
+        special = known & ~(a.value.is_finite() & b.value.is_finite())
+        if op == "add":
+            return result.value, special.select(0, math.inf)
+        special &= (a.has_sign & b.has_sign) | a.value.is_nan() | b.value.is_nan()
+        pole = b.is_zero if op == "div" else a.builder.const(False, "bool")
+        vanished = (a.is_zero | b.is_zero).select(0, 2 * _VANISHING)
+        error = (special | pole).select(0, result.error + vanished)
+        return pole.select(math.nan, result.value), error
+
+    usual = result.is_known if op == "add" else result.is_known & (abs(result.value) > _VANISHING)
+    return replace(patched(~usual, result, repair), reach=math.inf)
+
+
+def _joined(head: Value, low: Value, error: Value, reach: float) -> Ball:
+    value, tail = two_sum(head, low)
+    return Ball(low.eq(0).select(head, value), error, tail, reach=reach)
+
+
+def add(a: Ball, b: Ball, precise: bool) -> Ball:
+    a, b = bounded(a), bounded(b)
+    if a.scale or b.scale:
+        return _add_scaled(a, b)
+    reach = max(a.reach, b.reach) + 53
+    if a.rough or b.rough:
+        a, b, value = without_tail(a), without_tail(b), a.value + b.value
+        result = Ball(
+            value, total(a.error, b.error, abs(value) * ROUNDING), rough=True, reach=reach
+        )
+        return _checked(result, a, b, "add")
+    value, lost = two_sum(a.value, b.value)
+    if a.tail is None and b.tail is None:
+        # `lost` is NaN if the sum is not finite, which the error must show.
+        shown = abs(lost) if not precise else value * 0 if reach >= 780 else a.builder.const(0)
+        result = Ball(
+            value, total(a.error, b.error, abs(shown)), lost if precise else None, reach=reach
+        )
+    else:
+        tails, first_lost = two_sum(a.low_part, b.low_part)
+        low, second_lost = two_sum(lost, tails)
+        result = _joined(
+            value, low, total(a.error, b.error, abs(first_lost), abs(second_lost)), reach
+        )
+    return _checked(result, a, b, "add")
+
+
+def _add_scaled(a: Ball, b: Ball) -> Ball:
+    zero = number(a.builder, 0)
+    scales = a.scale or zero, b.scale or zero
+    first_leads = ((scales[0].value >= scales[1].value) | b.is_zero) & ~a.is_zero
+    lead = choose(first_leads, replace(a, scale=scales[0]), replace(b, scale=scales[1]))
+    other = choose(first_leads, replace(b, scale=scales[1]), replace(a, scale=scales[0]))
+    assert lead.scale
+    assert other.scale
+    gap = choose(other.value.is_finite(), add(other.scale, -lead.scale, False), zero)
+    shrunk = bounded(unscaled(replace(other, scale=gap)))
+    return replace(add(lead.mantissa, shrunk, False), scale=lead.scale)
+
+
+def _scale_of(a: Ball, b: Ball, sign: int) -> Ball | None:
+    second = b.scale and (b.scale if sign > 0 else -b.scale)
+    return add(a.scale, second, False) if a.scale and second else a.scale or second
+
+
+def multiply(a: Ball, b: Ball, precise: bool) -> Ball:
+    scale, a, b = _scale_of(a, b, 1), bounded(a.mantissa), bounded(b.mantissa)
+    rough, reach = a.rough or b.rough, a.reach + b.reach
+    if rough or not precise:
+        a, b = without_tail(a), without_tail(b)
+    value = a.value * b.value
+    carried = total(product(a.error, total(abs(b.value), b.error)), product(b.error, abs(a.value)))
+    lost = a.value.fma(b.value, -value)
+    doubling = any(
+        part.op == "const" and abs(math.frexp(part.attr)[0]) == 0.5 for part in (a.value, b.value)
+    )
+    if doubling and reach < 780 and a.tail is None and b.tail is None:
+        result = Ball(value, carried, rough=rough, reach=reach)
+    elif rough or not precise:
+        lost = abs(value) * ROUNDING if rough else abs(lost)
+        result = Ball(value, total(carried, lost), rough=rough, reach=reach)
+    else:
+        left, right = product(a.value, b.low_part), product(a.low_part, b.value)
+        low, dropped = two_sum(lost, total(left, right))
+        error = total(
+            carried, abs(dropped), product(total(abs(left), abs(right)), a.builder.const(2.0**-50))
+        )
+        result = _joined(value, low, error, reach)
+    return replace(_checked(result, a, b, "mul"), scale=scale)
+
+
+def divide(a: Ball, b: Ball, precise: bool) -> Ball:
+    scale, a, b = _scale_of(a, b, -1), bounded(a.mantissa), bounded(b.mantissa)
+    rough = a.rough or b.rough
+    if rough or not precise:
+        a, b = without_tail(a), without_tail(b)
+    value = a.value / b.value
+    least = abs(b.value) if b.error.holds(0) else (abs(b.value) - b.error).at_least(0)
+    carried = total(a.error, product(b.error, abs(value)))
+    rest = (-value).fma(b.value, a.value)
+    # The residual of a dividend this small may underflow.
+    doubt = (
+        a.builder.const(0) if a.reach < 780 else (abs(a.value) < _VANISHING).select(abs(a.value), 0)
+    )
+    if rough or not precise:
+        error = total(carried, abs(rest), doubt * ROUNDING if not doubt.holds(0) else doubt) / least
+        result = Ball(value, error, rough=rough)
+    else:
+        moved = product(value, b.low_part)
+        noise = total(abs(rest), abs(a.low_part), abs(moved), doubt) * 2.0**-50
+        low = total(rest, a.low_part, -moved) / b.value
+        result = _joined(value, low, total(carried, noise) / least, math.inf)
+    return replace(_checked(result, a, b, "div"), scale=scale)

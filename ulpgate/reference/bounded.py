@@ -1,0 +1,111 @@
+"""Rung 1: a reference graph evaluated in balls."""
+
+import math
+from dataclasses import replace
+
+from flint import arb
+
+from approximations import reals
+from approximations.exact import compares_inputs, constant_value
+from approximations.expansion import expanded
+from approximations.graph import Graph, Node
+from approximations.lanes.program import Builder, Value
+from approximations.lanes.rounding import split_integer
+from approximations.operations import COMPARISONS, EXTREMA, LOGIC, REDUCTION_STEP
+from ulpgate.reference import ball_functions, balls
+from ulpgate.reference.balls import Ball
+
+
+def in_doubles(value: reals.Real) -> tuple[float, float, float]:
+    """An exact value as a double, a tail and a bound on what the two leave out."""
+    if type(value) is float:
+        return value, 0.0, 0.0
+    with reals.precision(256):
+        head = float(arb(value).mid())
+        if not abs(head) < 2.0**1000 or reals.is_unknown(value):
+            return 0.0, 0.0, math.inf
+        rest = reals.apply("sub", value, reals.real(head))
+        tail = float(arb(rest).mid())
+        rest = reals.apply("sub", rest, reals.real(tail))
+        left_out = 0.0 if type(rest) is float else float(arb(rest).abs_upper()) + 2.0**-1000
+    return head, tail, left_out
+
+
+class Bounded:
+    """The algebra of balls.
+
+    The lean form is the fastest. The precise form adds a second double to sums, products,
+    quotients and roots, and keeps exponentials' scales apart so that they cannot overflow.
+    """
+
+    def __init__(self, builder: Builder, graph: Graph, precise: bool, finite_inputs: bool) -> None:
+        self.graph = expanded(graph)
+        self._builder, self._precise, self._finite_inputs = builder, precise, finite_inputs
+        self._packed: dict[int, Ball] = {}
+
+    def variable(self, node: Node, value: Value) -> Ball:
+        if node.format.bits < 64:
+            reach = node.format.bits if node.format.is_integer else 25 - node.format.min_exponent
+            return balls.exact(value.to("f64"), reach if self._finite_inputs else math.inf)
+        head, tail = split_integer(value)
+        return replace(balls.exact(head, 64), tail=tail)
+
+    def apply(self, node: Node, operands: list[Ball]) -> Ball:
+        op = REDUCTION_STEP.get(node.op, node.op)
+        if node.source:
+            return self._constant(constant_value(node.source))
+        if op in COMPARISONS:
+            return ball_functions.compare(
+                op, operands[0], operands[1], compares_inputs(self.graph, node)
+            )
+        if op in LOGIC:
+            return ball_functions.logic(op, operands)
+        if op in EXTREMA:
+            return ball_functions.extremum(op, *operands)
+        if op == "div" and node.format.is_integer:
+            return ball_functions.divide_whole(operands[0], operands[1], self._precise)
+        divisor = self.graph.nodes[node.args[1]].source if op == "div" else None
+        if divisor and type(exact := constant_value(divisor)) is arb:
+            with reals.precision(256):
+                op, operands = "mul", [operands[0], self._constant(1 / exact)]
+        return ball_functions.RULES[op](*operands, self._precise)
+
+    def _constant(self, value: reals.Real) -> Ball:
+        head, tail, error = in_doubles(value)
+        ball = balls.number(self._builder, head)
+        if not tail and not error:
+            return ball
+        ball = replace(ball, reach=ball.reach + 53 if error < math.inf and head else math.inf)
+        if self._precise:
+            return replace(ball, tail=self._builder.const(tail), error=self._builder.const(error))
+        return replace(ball, error=self._builder.const(abs(tail) + error), rough=True)
+
+    def pack(self, node: Node, item: Ball) -> list[Value]:
+        if node.op == "concat":
+            item = replace(balls.unscaled(item), rough=False)
+        # The first element of a reduction settles which parts all of its steps keep.
+        item = balls.bounded(item)
+        first = self._packed.setdefault(id(node), item)
+        if (
+            node.op in ("amax", "amin")
+            and first.error.holds(0)
+            and first.tail is None
+            and not first.scale
+        ):
+            return [item.value]
+        scale = item.scale or balls.number(self._builder, 0)
+        if first.scale:
+            flat = balls.without_tail(item)
+            return [flat.value, flat.error, scale.value, scale.error]
+        if first.rough:
+            return [item.value, balls.without_tail(item).error]
+        return [item.value, item.error, item.low_part]
+
+    def unpack(self, node: Node, values: list[Value]) -> Ball:
+        if len(values) == 1:
+            return balls.exact(values[0])
+        if len(values) == 4:
+            return Ball(values[0], values[1], scale=Ball(values[2], values[3]), rough=True)
+        return Ball(
+            values[0], values[1], values[2] if len(values) == 3 else None, rough=len(values) == 2
+        )

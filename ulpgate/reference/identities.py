@@ -1,0 +1,74 @@
+"""Exact identities that take the cancellation out of references as people write them."""
+
+from approximations.expansion import rational_constant, splice, template
+from approximations.graph import Graph, GraphBuilder
+
+# Each pair has the same value and the same domain over the extended reals.
+_IDENTITIES = (
+    ("1 + erf(a)", "erfc(-a)"),
+    ("1 - erf(a)", "erfc(a)"),
+    ("erf(a) - 1", "-erfc(a)"),
+    ("1 - erfc(a)", "erf(a)"),
+    ("0.5 + 0.5*erf(a)", "0.5*erfc(-a)"),
+    ("1 - normcdf(a)", "normcdf(-a)"),
+    ("1 + tanh(a)", "2*sigmoid(2*a)"),
+    ("1 - tanh(a)", "2*sigmoid(-2*a)"),
+    ("0.5 + 0.5*tanh(a)", "sigmoid(2*a)"),
+    ("1 - tanh(a)*tanh(a)", "4*sigmoid(2*a)*sigmoid(-2*a)"),
+    ("1 - tanh(a)**2", "4*sigmoid(2*a)*sigmoid(-2*a)"),
+    ("1 - sigmoid(a)", "sigmoid(-a)"),
+    ("log(sigmoid(a))", "-logaddexp(0, -a)"),
+    ("exp(a) - 1", "expm1(a)"),
+    ("1 - exp(a)", "-expm1(a)"),
+    ("1 - cos(a)", "2*sin(a*0.5)**2"),
+    ("log(exp(a) + exp(b))", "logaddexp(a, b)"),
+    ("log(1 + exp(a))", "logaddexp(0, a)"),
+    ("log1p(exp(a))", "logaddexp(0, a)"),
+    ("log(1 + a)", "log1p(a)"),
+    ("log(1 - a)", "log1p(-a)"),
+    ("log(exp(a))", "a"),
+)
+
+
+def conditioned(graph: Graph) -> Graph:
+    """The same exact function, with equal subexpressions shared and the identities applied."""
+    built, moved, seen = GraphBuilder(), list[int](), dict[object, int]()
+    for node in graph.nodes:
+        args = tuple(moved[arg] for arg in node.args)
+        key = (node.op, args, node.name, node.source, node.format, node.length)
+        if key not in seen:
+            seen[key] = (
+                args[0] if node.op == "cast" else _simplest(built, built.add(node, args=args))
+            )
+        moved.append(seen[key])
+    return built.finish(moved[-1])
+
+
+def _simplest(built: GraphBuilder, index: int) -> int:
+    for before, after in _IDENTITIES:
+        pattern = template(before)
+        bound = _match(pattern, len(pattern.nodes) - 1, built, index, {})
+        if bound is not None:
+            return splice(
+                built, after, tuple(bound[name] for name in sorted(bound)), built.nodes[index]
+            )
+    return index
+
+
+def _match(
+    pattern: Graph, at: int, built: GraphBuilder, index: int, bound: dict[str, int]
+) -> dict[str, int] | None:
+    wanted, node = pattern.nodes[at], built.nodes[index]
+    if wanted.op == "variable":
+        return bound | {wanted.name: index} if bound.get(wanted.name, index) == index else None
+    if wanted.op != node.op:
+        return None
+    if wanted.op == "constant":
+        return bound if rational_constant(wanted) == rational_constant(node) else None
+    for args in (node.args, node.args[::-1]) if node.op in ("add", "mul") else (node.args,):
+        found: dict[str, int] | None = bound
+        for part, arg in zip(wanted.args, args, strict=True):
+            found = None if found is None else _match(pattern, part, built, arg, found)
+        if found is not None:
+            return found
+    return None

@@ -1,0 +1,215 @@
+"""Rung 2: certified polynomials for runs of consecutive inputs, from Taylor models on Arb."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from flint import arb, arb_poly, arb_series, ctx
+
+from approximations import reals
+from approximations.exact import constant_value
+from approximations.formats import Array, Format
+from approximations.graph import Graph, Node
+from approximations.operations import COMPARISONS, EXTREMA, LOGIC, TO_WHOLE
+from ulpgate.reference.pointwise import FAR
+
+DEGREE = 10
+# A piece is: centre, 1/radius, bound (negative where there is no piece), then the coefficients.
+PIECE_WIDTH = 3 + DEGREE + 1
+_BITS = 512
+_TARGET = 2.0**-42
+_T = arb(0, 1)
+
+
+@dataclass(frozen=True)
+class _Model:
+    """polynomial(t) +- remainder, for t in [-1, 1]."""
+
+    polynomial: Any
+    remainder: Any
+
+    @property
+    def centre(self) -> Any:
+        return self.polynomial[0].mid()
+
+    @property
+    def radius(self) -> Any:
+        terms = self.polynomial.coeffs()
+        return sum(
+            (abs(term) for term in terms[1:]), self.remainder + self.polynomial[0].rad()
+        ).upper()
+
+    @property
+    def ends(self) -> tuple[Any, Any]:
+        return self.centre - self.radius, self.centre + self.radius
+
+    @property
+    def range(self) -> Any:
+        return self.centre + self.radius * _T
+
+    def __add__(self, other: "_Model") -> "_Model":
+        return _Model(self.polynomial + other.polynomial, self.remainder + other.remainder)
+
+    def __neg__(self) -> "_Model":
+        return _Model(-self.polynomial, self.remainder)
+
+    def __mul__(self, other: "_Model") -> "_Model":
+        terms = (self.polynomial * other.polynomial).coeffs()
+        remainder = sum(map(abs, terms[DEGREE + 1 :]), arb(0))
+        for a, b in ((self, other), (other, self)):
+            if not a.remainder.is_zero():
+                remainder += a.remainder * (abs(b.centre) + b.radius)
+        return _Model(arb_poly(terms[: DEGREE + 1]), remainder.upper())
+
+
+def _constant(value: reals.Real) -> _Model:
+    return _Model(arb_poly([arb(value)]), arb(0))
+
+
+def _inverse_of(forward: Callable[[Any], Any], inverse: str) -> Callable[[Any], Any]:
+    def series(x: Any) -> Any:
+        start = getattr(x[0], inverse)()
+        grown = forward(arb_series([start, 1])).coeffs()
+        return arb_series([0, *grown[1:]]).reversion() + start
+
+    return series
+
+
+_SERIES: dict[str, Callable[[Any], Any]] = {
+    "exp": arb_series.exp, "log": arb_series.log, "sqrt": arb_series.sqrt, "sin": arb_series.sin,
+    "cos": arb_series.cos, "atan": arb_series.atan, "erf": arb_series.erf, "erfc": arb_series.erfc,
+    "expm1": lambda x: x.exp() - 1, "log1p": lambda x: (x + 1).log(), "inverse": arb_series.inv,
+    "tanh": lambda x: 1 - 2 / ((2 * x).exp() + 1),
+    "cbrt": lambda x: (x.log() / 3).exp() if x[0] > 0 else -((-x).log() / 3).exp(),
+    "erfinv": _inverse_of(arb_series.erf, "erfinv"),
+    "erfcinv": _inverse_of(arb_series.erfc, "erfcinv"),
+}  # fmt: skip
+_NOT_MONOTONE = ("sin", "cos", "inverse")
+
+
+def _composed(op: str, a: _Model) -> Any:
+    """The series at the centre, with the next term bounded over the operand's whole range."""
+    flat = None
+    if op not in _NOT_MONOTONE:
+        low, high = (reals.apply(op, end) for end in a.ends)
+        if reals.is_nan(low) and reals.is_nan(high):
+            return math.nan if a.ends[0] * a.ends[1] > 0 else reals.UNKNOWN
+        flat = arb(low).union(arb(high))
+        if not flat.is_finite():
+            return reals.UNKNOWN
+    try:
+        terms = _SERIES[op](arb_series([a.centre, 1]))
+        beyond = _SERIES[op](arb_series([a.range, 1]))[DEGREE + 1]
+        remainder = (abs(beyond) * a.radius ** (DEGREE + 1)).upper()
+    except (ValueError, ZeroDivisionError):  # a pole or a branch point is in the range
+        remainder = reals.UNKNOWN
+    if not remainder.is_finite() or (flat is not None and not remainder < flat.rad()):
+        return reals.UNKNOWN if flat is None else _Model(arb_poly([flat.mid()]), flat.rad())
+    step, result = a + _constant(-a.centre), _constant(terms[DEGREE])
+    for power in range(DEGREE - 1, -1, -1):
+        result = result * step + _constant(terms[power])
+    return _Model(result.polynomial, result.remainder + remainder)
+
+
+def _sign(a: _Model) -> int | None:
+    low, high = a.ends
+    return 1 if low > 0 else -1 if high < 0 else None
+
+
+def _apply(op: str, *operands: Any) -> Any:
+    """Operands are models, or reals where a value is the same for the whole run."""
+    enclosures = [item.range if isinstance(item, _Model) else item for item in operands]
+    if op == "where":
+        test = reals.apply("ne", enclosures[0], 0.0)
+        return test if reals.is_nan(test) or reals.is_unknown(test) else operands[1 if test else 2]
+    finite = all(isinstance(item, _Model) or arb(item).is_finite() for item in operands)
+    if not finite or op in LOGIC or not any(isinstance(item, _Model) for item in operands):
+        value = reals.apply(op, *enclosures)
+        kept = (item for item, ball in zip(operands, enclosures, strict=True) if ball is value)
+        return next(kept, value)
+    a, b = (
+        item if isinstance(item, _Model) else _constant(item)
+        for item in (operands[0], operands[-1])
+    )
+    if op in ("add", "sub", "mul", "neg"):
+        return a + b if op == "add" else a + -b if op == "sub" else a * b if op == "mul" else -a
+    if op in _SERIES:
+        return _composed(op, a)
+    if op == "div":
+        return math.nan if operands[1] == 0 else _apply("mul", a, _composed("inverse", b))
+    if op in TO_WHOLE:
+        return reals.apply(op, a.range)
+    if op == "fmod":
+        return _apply("sub", a, _apply("mul", _apply("trunc", _apply("div", *operands)), b))
+    if op == "pow":
+        if _sign(a) == -1 and type(operands[1]) is not _Model:
+            return _apply("mul", reals.apply("pow", -reals.ONE, operands[1]), _apply(op, -a, b))
+        return (
+            _apply("exp", _apply("mul", b, _composed("log", a))) if _sign(a) == 1 else reals.UNKNOWN
+        )
+    if op == "atan2":
+        return _angle(a, b)
+    side = _sign(a + -b if op in COMPARISONS or op in EXTREMA else b)
+    if side is None:
+        return reals.UNKNOWN
+    if op in COMPARISONS:
+        return reals.apply(op, reals.real(side), 0.0)
+    if op in EXTREMA:
+        return operands[(side > 0) != op.endswith("max")]
+    return _apply("mul", a if op == "abs" else _apply("abs", operands[0]), reals.real(side))
+
+
+def _angle(y: _Model, x: _Model) -> Any:
+    if _sign(x) == 1 and (abs(x.centre) > abs(y.centre) or not _sign(y)):
+        return _apply("atan", _apply("div", y, x))
+    side = _sign(y)
+    return (
+        _apply("sub", side * arb.pi() / 2, _apply("atan", _apply("div", x, y)))
+        if side
+        else reals.UNKNOWN
+    )
+
+
+def _evaluate(node: Node, variable: _Model, operands: list[Any]) -> Any:
+    if node.source:
+        return constant_value(node.source)
+    if node.op == "variable":
+        return variable
+    value = _apply(node.op, *operands)
+    return _apply("trunc", value) if node.op == "div" and node.format.is_integer else value
+
+
+def piece(graph: Graph, low: float, high: float, output: Format) -> Array | None:
+    """A polynomial for an expanded graph on [low, high], or None if it would be too loose."""
+    centre = (low + high) / 2
+    radius = 2.0 ** math.frexp((high - low) / 2)[1]  # a power of two, so that t is exact
+    used = max(high - centre, centre - low) / radius
+    with reals.precision(_BITS):
+        ctx.cap = DEGREE + 2
+        variable = _Model(arb_poly([centre, used * radius]), arb(0))
+        values: list[Any] = []
+        for node in graph.nodes:
+            values.append(_evaluate(node, variable, [values[arg] for arg in node.args]))
+        result = values[-1]
+        row = np.zeros(PIECE_WIDTH)
+        if type(result) is float:
+            row[3] = result
+            return row
+        model = result if isinstance(result, _Model) else _constant(result)
+        least = abs(model.centre) - model.radius
+        if least > FAR:
+            row[3] = FAR if model.centre > 0 else -FAR
+            return row
+        terms = model.polynomial.coeffs()
+        size = sum(map(abs, terms), arb(0))
+        # Horner's rule in fp64, with the coefficients' own rounding, loses less than 2**-48.
+        bound = model.remainder + sum(term.rad() for term in terms) + size * 2.0**-48
+        if not (bound < least * _TARGET or bound < output.least_normal * _TARGET):
+            return None
+        row[:3] = centre, 1 / radius, float(bound.upper()) + 2.0**-900
+        row[3 : 3 + len(terms)] = [
+            float((term / arb(used) ** power).mid()) for power, term in enumerate(terms)
+        ]
+    return row

@@ -38,6 +38,8 @@ class Case:
     limit: Limit
     spans: dict[str, tuple[int, int]]  # each variable's first and last ordinal
     points: dict[str, Array] | None
+    name: str | None = None  # of a program in an imported file
+    notes: tuple[str, ...] = ()  # sentences for the end of the summary
 
     @property
     def reference(self) -> Graph:

@@ -33,8 +33,12 @@ class Entry(BaseModel):
     description: str = ""
     project: str = ""
     source: str = ""
-    used_for: FormatNames | None = Field(None, description="The formats its project uses it for.")
-    applies_to: FormatNames | None = Field(None, description="By default, every float format.")
+    used_for: FormatNames | None = Field(
+        default=None, description="The formats its project uses it for."
+    )
+    applies_to: FormatNames | None = Field(
+        default=None, description="By default, every float format."
+    )
     request: Request
     variants: list[Variant] = []
 

@@ -120,6 +120,7 @@ class _Judgement:
         alike = len(lengths) == 1 and len(case.lengths) == len(case.variables)
         result = Result(
             approximation=case.entry.id if case.entry else None,
+            name=case.name,
             dtype=case.dtype.name,
             output_dtype=case.output.name,
             length=lengths.pop() if alike else case.lengths or None,

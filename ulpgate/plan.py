@@ -13,6 +13,7 @@ from approximations.formats import FORMATS, Format
 from approximations.graph import Graph, Options
 from approximations.lowering import lower, lower_exact
 from approximations.parser import parse
+from gpu.user_source import source_graph
 from ulpgate.case import Case, Side
 from ulpgate.entries import Entry, load_catalogue, matching
 from ulpgate.errors import RequestError
@@ -101,7 +102,8 @@ def _merged(request: Request, entry: Entry | None, dtype: Format, length: Any) -
         fields.pop(name, None)
     extra = {"ranges": ranges, "length": [length] if isinstance(length, int) else length}
     fields |= {name: value for name, value in extra.items() if value}
-    return Request.model_construct(**fields | {"dtype": [dtype.name]})
+    fields["dtype"] = [dtype.name]
+    return Request.model_construct(**fields)
 
 
 def _make_case(given: Request, entry: Entry | None, dtype: Format, length: Any) -> Case:
@@ -207,17 +209,20 @@ def _side(
     given: Implementation, parsed: Graph | None, dtype: Format, output: Format,
     variables: tuple[str, ...], lengths: dict[str, int],
 ) -> Side:  # fmt: skip
+    compute = FORMATS[given.compute] if given.compute else None
+    options = Options(
+        compute, given.ftz, given.contract, given.order, given.saturate, given.fast_math
+    )
     if parsed:
-        compute = FORMATS[given.compute] if given.compute else None
-        options = Options(
-            compute, given.ftz, given.contract, given.order, given.saturate, given.fast_math
-        )
         return Side(given, lower(parsed, dtype, output, options, lengths))
     if given.function:
         if len(given.model_fields_set) > 1:
             raise FormulaError("options apply to formulas, not to a function")
         return Side(given, None)
-    raise FormulaError("CUDA source is not supported yet")
+    assert given.cuda is not None
+    if lengths:
+        raise FormulaError("CUDA source takes scalars, not rows")
+    return Side(given, source_graph(given.cuda, variables, dtype, output, options))
 
 
 def _check_shapes(exact: dict[str, Graph], sides: list[Side]) -> None:

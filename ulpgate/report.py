@@ -28,18 +28,22 @@ class Step(BaseModel):
     value: Number
     exact: str
     is_culprit: bool = False
-    element: int | None = Field(None, description="The element shown, where the value is a row.")
+    element: int | None = Field(
+        default=None, description="The element shown, where the value is a row."
+    )
 
 
 class Point(BaseModel):
     """What each side gives at one input. `reference` is a decimal string from mpmath."""
 
     inputs: InputValues
-    element: int | None = Field(None, description="The output element, where the result is a row.")
+    element: int | None = Field(
+        default=None, description="The output element, where the result is a row."
+    )
     candidate: Number
     baseline: Number | None = None
     reference: str = Field(description="`nan` where it has no value, `undecided` where unknown.")
-    inputs_hex: dict[str, str] = Field({}, description="Scalar inputs only.")
+    inputs_hex: dict[str, str] = Field(default={}, description="Scalar inputs only.")
     candidate_hex: str = ""
     baseline_hex: str | None = None
 
@@ -52,7 +56,7 @@ class Witness(Worst):
     regression: bool
     cause: Cause
     culprit: str
-    description: str | None = Field(None, description="A row of inputs, in a few words.")
+    description: str | None = Field(default=None, description="A row of inputs, in a few words.")
     trace: list[Step] = Field(description="Empty for a function or CUDA source.")
 
 
@@ -124,7 +128,7 @@ class Family(BaseModel):
     parameter: str
     failing: bool
     onset: Number | None = Field(description="The level at which regressions start.")
-    onset_length: int | None = Field(None, description="The least length tried that fails.")
+    onset_length: int | None = Field(default=None, description="The least length tried that fails.")
     summary: str
     levels: list[FamilyLevel]
 
@@ -138,6 +142,7 @@ class Repair(BaseModel):
 
 class Result(BaseModel):
     approximation: str | None
+    name: str | None = Field(default=None, description="The name of an FPCore program.")
     dtype: str
     output_dtype: str
     length: int | dict[str, int] | None
@@ -187,7 +192,9 @@ class Report(BaseModel):
     progress: float = Field(ge=0, le=1)
     request: dict[str, Any]
     environment: dict[str, str] = {}
-    verdict: Verdict | None = Field(None, description="The worst of the results'; null until done.")
+    verdict: Verdict | None = Field(
+        default=None, description="The worst of the results'; null until done."
+    )
     results: list[Result] = []
     skipped: list[Skipped] = []
-    error: str | None = Field(None, description="Why a job failed.")
+    error: str | None = Field(default=None, description="Why a job failed.")

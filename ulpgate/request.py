@@ -80,25 +80,29 @@ class _Strict(BaseModel):
 
 
 def _function_name(function: Callable[..., Any] | None) -> str | None:
-    return function and getattr(function, "__name__", type(function).__name__)
+    return None if function is None else getattr(function, "__name__", type(function).__name__)
 
 
 class Implementation(_Strict):
     """A formula, CUDA source or (in Python) a function, and the arithmetic that it runs in."""
 
     formula: str | None = None
-    cuda: str | None = Field(None, max_length=100_000, description="A `__device__` function.")
+    cuda: str | None = Field(
+        default=None, max_length=100_000, description="A `__device__` function."
+    )
     function: SkipJsonSchema[
         Annotated[Callable[..., Any] | None, PlainSerializer(_function_name, when_used="json")]
     ] = None
-    compute: FormatName | None = Field(None, description="A wider format to widen inputs to.")
-    ftz: bool = Field(False, description="Subnormal operands and results become zero.")
-    contract: bool = Field(False, description="A product used once by a sum fuses with it.")
+    compute: FormatName | None = Field(
+        default=None, description="A wider format to widen inputs to."
+    )
+    ftz: bool = Field(default=False, description="Subnormal operands and results become zero.")
+    contract: bool = Field(default=False, description="A product used once by a sum fuses with it.")
     order: Annotated[Literal["pairwise", "sequential", "block"], BeforeValidator(_folded)] = (
         "pairwise"
     )
-    saturate: bool = Field(False, description="Conversions clamp.")
-    fast_math: bool = Field(False, description="CUDA's approximate intrinsics; `gpu` only.")
+    saturate: bool = Field(default=False, description="Conversions clamp.")
+    fast_math: bool = Field(default=False, description="CUDA's approximate intrinsics; `gpu` only.")
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -159,7 +163,7 @@ def _points(given: Any) -> Any:
     """A list of numbers or of rows; in Python also an array, which is not copied."""
     if hasattr(given, "shape") and not isinstance(given, np.generic):
         return given
-    items = list(given) if isinstance(given, list | tuple | range) else [given]
+    items: list[Any] = list(given) if isinstance(given, list | tuple | range) else [given]
     if items and all(isinstance(item, list | tuple | np.ndarray) for item in items):
         if len({len(row) for row in items}) > 1:
             raise ValueError("the rows differ in length; send each length in a request of its own")
@@ -210,35 +214,41 @@ class Request(_Strict):
     """What to judge. A field that is left out, or null, takes its default."""
 
     approximation: Names | None = Field(
-        None, description="A catalogue id, a glob or a list. It supplies defaults."
+        default=None, description="A catalogue id, a glob or a list. It supplies defaults."
     )
-    candidate: GivenImplementation | None = Field(None, description="The rewrite.")
-    baseline: GivenImplementation | None = Field(None, description="What the rewrite replaces.")
+    candidate: GivenImplementation | None = Field(default=None, description="The rewrite.")
+    baseline: GivenImplementation | None = Field(
+        default=None, description="What the rewrite replaces."
+    )
     reference: str | None = Field(
-        None, description="The intended mathematics; by default the baseline's formula."
+        default=None, description="The intended mathematics; by default the baseline's formula."
     )
-    dtype: FormatNames | None = Field(None, description="Input formats; fp16 and fp32 by default.")
-    output_dtype: FormatName | None = Field(None, description="The format of results.")
+    dtype: FormatNames | None = Field(
+        default=None, description="Input formats; fp16 and fp32 by default."
+    )
+    output_dtype: FormatName | None = Field(default=None, description="The format of results.")
     ranges: dict[str, Range] | None = Field(
-        None, description="Variable to closed [lo, hi]; null leaves an end open."
+        default=None, description="Variable to closed [lo, hi]; null leaves an end open."
     )
     points: dict[str, Points] | None = Field(
-        None, description="Variable to values or rows, paired by position."
+        default=None, description="Variable to values or rows, paired by position."
     )
     precondition: str | None = Field(
-        None, description="A formula; inputs where it is false are left out."
+        default=None, description="A formula; inputs where it is false are left out."
     )
-    length: Lengths | None = Field(None, description="Makes variables rows of this length.")
-    samples: int | None = Field(None, ge=1, le=MAX_SAMPLES, description="Sample this many inputs.")
-    seed: int = Field(0, ge=0, lt=2**63)
+    length: Lengths | None = Field(default=None, description="Makes variables rows of this length.")
+    samples: int | None = Field(
+        default=None, ge=1, le=MAX_SAMPLES, description="Sample this many inputs."
+    )
+    seed: int = Field(default=0, ge=0, lt=2**63)
     tolerance: GivenTolerance = "strict"
     scale: str | None = Field(
-        None, description="A formula. Tolerance is taken at max(|reference|, |scale|)."
+        default=None, description="A formula. Tolerance is taken at max(|reference|, |scale|)."
     )
     parity: bool = Field(
-        False, description="Any bit that differs from the baseline's is a regression."
+        default=False, description="Any bit that differs from the baseline's is a regression."
     )
-    repair: bool = Field(False, description="Also search for cheap changes that pass.")
+    repair: bool = Field(default=False, description="Also search for cheap changes that pass.")
     backend: Annotated[Literal["auto", "cpu", "gpu"], BeforeValidator(_folded)] = "auto"
 
     def given(self) -> dict[str, Any]:

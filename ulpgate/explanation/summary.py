@@ -195,4 +195,4 @@ def summarize(result: Result, case: Case) -> str:
         sentences.append(
             f"This is a what-if: {case.entry.project or 'its project'} does not use it in {result.dtype}."
         )
-    return " ".join(filter(None, sentences))
+    return " ".join(filter(None, [*sentences, *case.notes]))

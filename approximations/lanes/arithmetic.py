@@ -35,7 +35,7 @@ def ideal(op: str, target: Format, operands: list[Value], options: Options) -> V
     if target.is_integer:
         return wrapped(_on_integers(op, operands), target)
     if OPERATIONS[op].library:
-        return _library(op, target, [operand.to("f64") for operand in operands])
+        return _library(op, target, operands)
     if op in _BASIC:
         # f32 has bits enough that rounding again to a narrower format equals rounding once.
         return rounded(_BASIC[op](*operands), target)
@@ -112,7 +112,31 @@ def _in_fp64(op: str, operands: list[Value]) -> Value:
     return values[-1]
 
 
+def _shortcut(op: str, target: Format, x: Value) -> tuple[Value, Value] | None:
+    """Where a function's rounded result needs no work, and that result. Most inputs are there."""
+    size = abs(x)
+    if op == "exp":
+        above, below = x > math.log(target.largest) + 0.5, x < math.log(target.least_positive) - 1
+        beyond = x.builder.const(math.inf if target.has_infinity else math.nan, "f32")
+        return above | below | (size < 2.0**-26), below.select(0, above.select(beyond, 1))
+    if op == "tanh":
+        return (size < 2.0**-13) | (size > 10), size.at_most(1).copysign(x)
+    if op in ("sin", "tan", "asin", "atan", "sinh", "asinh", "atanh", "expm1", "log1p"):
+        return size < 2.0**-26, x
+    return None
+
+
 def _library(op: str, target: Format, operands: list[Value]) -> Value:
+    def compute() -> Value:
+        return _nearest(op, target, [operand.to("f64") for operand in operands])
+
+    shortcut = _shortcut(op, target, operands[0])
+    if shortcut is None:
+        return compute()
+    return operands[0].builder.lazily(~shortcut[0], lambda: [compute()], [shortcut[1]])[0]
+
+
+def _nearest(op: str, target: Format, operands: list[Value]) -> Value:
     """fp64 decides the rounding unless it lands next to a tie; those lanes ask the host."""
     builder, last = operands[0].builder, operands[-1]
     inexact = builder.const(True, "bool")
@@ -123,25 +147,32 @@ def _library(op: str, target: Format, operands: list[Value]) -> Value:
             value *= operands[0]
     else:
         value = _in_fp64(op, operands)
-    error = 2.0**-42 if OPERATIONS[op].definition or op == "pow" else 2 * elementary.ERROR
-    low, high = value * (1 - error), value * (1 + error)
-    if op == "logaddexp":
-        # Near a result of zero it cancels, and its error follows the operands instead.
-        margin = abs(unrounded("max", operands)).at_most(1) * error
-        low, high = low - margin, high + margin
-    low, high = rounded(low, target), rounded(high, target)
-    doubtful = (low < high) | (high < low)
-    if not target.has_infinity:
-        doubtful |= low.is_nan() ^ high.is_nan()
-    codes = [
-        builder.const(list(OPERATIONS).index(op)),
-        builder.const(list(FORMATS).index(target.name)),
-    ]
-    return builder.lazily(
-        doubtful & inexact,
-        lambda: [builder.call(SETTLE, *codes, operands[0], last).to("f32")],
-        [high if inexact.holds(True) and op != "logaddexp" else rounded(value, target)],
-    )[0]
+
+    def carefully() -> list[Value]:
+        error = 2.0**-42 if OPERATIONS[op].definition or op == "pow" else 2 * elementary.ERROR
+        low, high = value * (1 - error), value * (1 + error)
+        if op == "logaddexp":
+            # Near a result of zero it cancels, and its error follows the operands instead.
+            margin = abs(unrounded("max", operands)).at_most(1) * error
+            low, high = low - margin, high + margin
+        low, high = rounded(low, target), rounded(high, target)
+        doubtful = (low < high) | (high < low)
+        if not target.has_infinity:
+            doubtful |= low.is_nan() ^ high.is_nan()
+        numbers = list(OPERATIONS).index(op), list(FORMATS).index(target.name)
+        return builder.lazily(
+            doubtful & inexact,
+            lambda: [builder.call(SETTLE, *map(builder.const, numbers), operands[0], last).to("f32")],
+            [high if inexact.holds(True) and op != "logaddexp" else rounded(value, target)],
+        )
+
+    if target == FP32 or op == "logaddexp":
+        return carefully()[0]
+    # A narrow format's ties are f32 values with few bits, so f32 decides unless it lands on one.
+    single = value.to("f32")
+    result = rounded(single, target)
+    few_bits = (single.bits() & (2 ** (23 - target.precision) - 1)).eq(0)
+    return builder.lazily(few_bits & result.ne(single) & single.is_finite(), carefully, [result])[0]
 
 
 def overflowed(op: str, target: Format, operands: list[Value], result: Value) -> Value:

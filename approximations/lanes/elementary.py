@@ -80,28 +80,36 @@ def expm1(x: Value) -> Value:
     return _only((abs(x) > 2.0**-54) & (abs(x) < 700), compute, far)
 
 
+def _log_of_sum(x: Value, lost: Value | None = None) -> Value:
+    """For finite x > 0, and `lost` under its last bit."""
+    # Less the bits of sqrt(1/2), and biased so that the shift need not be a signed one.
+    field = (x.bits() + (1023 * 2**52 - 0x3FE6A09E667F3BCD)) & (0x7FF << 52)
+    excess = (x.bits() - field + 1023 * 2**52).bits() - 1
+    if lost is not None:
+        excess = lost.fma((2047 * 2**52 - field).bits() * 0.5, excess)
+    whole = ((field >> 52) + 0x4338000000000000).bits() - (_SHIFTER + 1023)
+    ratio = excess / (excess + 2)
+    series = polynomial(ratio * ratio, [2 / odd for odd in range(1, 21, 2)])
+    return whole.fma(_LN2[0], ratio * series)
+
+
+def _log_at_edges(x: Value) -> Value:
+    return (x < 0).select(math.nan, x.eq(0).select(-math.inf, x))
+
+
 @_core
 def log(x: Value) -> Value:
-    def compute() -> Value:
-        exponent = (x.bits() - 0x3FE6A09E667F3BCD) >> 52  # the bits of sqrt(1/2)
-        mantissa = (x.bits() - (exponent << 52)).bits()
-        whole = (exponent + 0x4338000000000000).bits() - _SHIFTER
-        ratio = (mantissa - 1) / (mantissa + 1)
-        series = polynomial(ratio * ratio, [2 / odd for odd in range(1, 21, 2)])
-        return whole.fma(_LN2[0], ratio * series)
-
-    edge = (x < 0).select(math.nan, x.eq(0).select(-math.inf, x))
-    return _only((x > 0) & (x < math.inf), compute, edge)
+    inside = (x > 0) & (x < math.inf)
+    value = _only(inside, lambda: _log_of_sum(x), x)
+    return _only(~inside, lambda: _log_at_edges(x), value)
 
 
 @_core
 def log1p(x: Value) -> Value:
-    def compute() -> Value:
-        total = x + 1
-        lost = (x - (total - 1)) / total
-        return log(total) + lost.is_finite().select(lost, 0)
-
-    return _only(abs(x) > 2.0**-54, compute, x)
+    total = x + 1
+    inside = (total > 0) & (x < math.inf)
+    value = _only(inside & (abs(x) > 2.0**-54), lambda: _log_of_sum(total, x - (total - 1)), x)
+    return _only(~inside, lambda: _log_at_edges(total), value)
 
 
 @_core

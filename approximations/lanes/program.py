@@ -16,6 +16,7 @@ Instructions, by `op`:
 | select | test, a, b | |
 | convert | a; floats to integers truncate and must be in range | |
 | bitcast | a | |
+| half | an f32; the same rounded to fp16 by other means, for targets that cannot convert | |
 | call | operands | a double function of C or CUDA, or a target's own text |
 | load, store | index (, value) | the buffer |
 | wanted | | an output buffer: whether this launch asked for it |

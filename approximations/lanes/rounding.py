@@ -2,7 +2,7 @@
 
 import math
 
-from approximations.formats import BF16, FP32, Format
+from approximations.formats import BF16, FP16, FP32, Format
 from approximations.lanes.program import Type, Value
 
 
@@ -30,7 +30,9 @@ def rounded(value: Value, target: Format) -> Value:
     shifter = shifter * 2.0**spare_bits
     size = (size + shifter) - shifter
     size = (size > target.largest).select(math.inf if target.has_infinity else math.nan, size)
-    return size.copysign(value).to("f32")
+    result = size.copysign(value).to("f32")
+    is_native = target == FP16 and value.type == "f32"
+    return value.builder.emit("half", "f32", [value, result]) if is_native else result
 
 
 def two_sum(a: Value, b: Value) -> tuple[Value, Value]:

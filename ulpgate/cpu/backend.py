@@ -60,7 +60,8 @@ def _initialize() -> Any:
 class CpuKernel:
     def __init__(self, program: Program, lanes: int, processor: tuple[str, str]) -> None:
         self._buffers, self._tally_count = program.buffers, len(program.tallies)
-        text = emit(program, lanes)
+        self._lanes = lanes
+        text = emit(program, lanes, any(name in processor[1] for name in ("+f16c", "+neon")))
         with _compiling:
             _initialize()
             target = llvm.Target.from_default_triple()
@@ -85,7 +86,8 @@ class CpuKernel:
             if buffer.role == "input":
                 arrays[buffer.name] = np.ascontiguousarray(inputs[buffer.name], kind)
             elif buffer.role == "scratch" or buffer.name in outputs:
-                arrays[buffer.name] = np.zeros(buffer.size or outputs[buffer.name], kind)
+                size = buffer.size or outputs[buffer.name]
+                arrays[buffer.name] = np.zeros(size + self._lanes, kind)[:size]
         addresses = [arrays[b.name].ctypes.data if b.name in arrays else 0 for b in self._buffers]
         pointers = np.array(addresses, np.uintp)
         self._entry(pointers.ctypes.data, blocks, arrays[TALLIES].ctypes.data)

@@ -3,6 +3,7 @@
 import struct
 
 from approximations.lanes.program import Buffer, Program, Shape, Type, Value
+from ulpgate.cpu.assembly import Assembly, Mask
 
 ENTRY = "sweep"
 _SCALARS: dict[Type, str] = {
@@ -15,111 +16,71 @@ _INTRINSICS = {
     "abs": "fabs", "fma": "fma", "sqrt": "sqrt", "floor": "floor", "trunc": "trunc",
     "rint": "rint", "copysign": "copysign",
 }  # fmt: skip
+_ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
 
-def emit(program: Program, lanes: int) -> str:
+def emit(program: Program, lanes: int, converts_half: bool) -> str:
     """Defines `sweep(buffers, blocks, tallies)`, where `buffers` is an array of pointers."""
-    return _Emitter(program, lanes).module()
+    return _Emitter(program, lanes, converts_half).module()
 
 
-class _Emitter:
+def _bits(type: Type) -> int:
+    return 64 if type.endswith("64") else 32
+
+
+class _Emitter(Assembly):
     """Uniform values are scalars, and a linear value is the scalar of its first lane."""
 
-    def __init__(self, program: Program, lanes: int) -> None:
-        self.program, self.lanes = program, lanes
-        self.lines: list[str] = []
-        self.declarations: dict[str, str] = {}
-        self.serial = 0
-        self.label = "entry"
-        self.mask: str | None = None  # the lanes that are on; None outside `each`
-        self.masks = f"<{lanes} x i1>"
+    def __init__(self, program: Program, lanes: int, converts_half: bool) -> None:
+        super().__init__(lanes)
+        self.program, self.converts_half = program, converts_half
+        self.active = Mask("poison", 32)  # the lanes that are on, inside `each`
+        self.names: dict[int, str] = {}
+        self.masks: dict[int, Mask] = {}
         self.pointers = {buffer: f"%buffer{slot}" for slot, buffer in enumerate(program.buffers)}
-        self.tallies = {name: f"%tally{slot}" for slot, name in enumerate(program.tallies)}
+        self.tallies = {
+            name: (f"%tally{slot}", self.vector("i32" if kind == "count" else "double"))
+            for slot, (name, kind) in enumerate(program.tallies.items())
+        }
 
     def module(self) -> str:
         for slot, pointer in enumerate(self.pointers.values()):
             address = self.let(f"getelementptr ptr, ptr %buffers, i64 {slot}")
             self.lines.append(f"{pointer} = load ptr, ptr {address}")
-        kinds = {
-            pointer: "i64" if self.program.tallies[name] == "count" else self.vector("double")
-            for name, pointer in self.tallies.items()
-        }
-        self.lines += [f"{pointer} = alloca {kind}" for pointer, kind in kinds.items()]
-        exit_loop = self.open_loop("%block", "%blocks", 1)
-        self.lines += [f"store {kind} zeroinitializer, ptr {at}" for at, kind in kinds.items()]
+        self.lines += [f"{pointer} = alloca {kind}" for pointer, kind in self.tallies.values()]
+        blocks = self.open_loop("%block", "%blocks", 1)
+        self.lines += [f"store {kind} zeroinitializer, ptr {at}" for at, kind in self.tallies.values()]
         self.body(self.program.body)
         self.write_tallies()
-        self.close_loop(exit_loop)
-        head = f"define void @{ENTRY}(ptr %buffers, i64 %blocks, ptr %tallies) #0 {{\nentry:"
-        attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
-        return "\n".join(
-            [head, *self.lines, "ret void\n}", *self.declarations.values(), attributes]
-        )
-
-    def fresh(self) -> str:
-        self.serial += 1
-        return f"t{self.serial}"
-
-    def let(self, expression: str) -> str:
-        self.lines.append(f"%{(name := self.fresh())} = {expression}")
-        return f"%{name}"
-
-    def start(self, label: str) -> None:
-        self.lines.append(f"{label}:")
-        self.label = label
-
-    def vector(self, scalar: str) -> str:
-        return f"<{self.lanes} x {scalar}>"
+        self.close_loop(blocks)
+        head = f"define void @{ENTRY}(ptr %buffers, i64 %blocks, ptr %tallies) {_ATTRIBUTES} {{"
+        return "\n".join([head, "entry:", *self.lines, "ret void\n}", *self.declarations.values()])
 
     def kind(self, type: Type, wide: bool) -> str:
         return self.vector(_SCALARS[type]) if wide else _SCALARS[type]
 
-    def splat(self, scalar: str, name: str) -> str:
-        kind = self.vector(scalar)
-        first = self.let(f"insertelement {kind} poison, {scalar} {name}, i32 0")
-        return self.let(
-            f"shufflevector {kind} {first}, {kind} poison, {self.vector('i32')} zeroinitializer"
-        )
-
-    def steps(self, scalar: str) -> str:
-        return f"<{', '.join(f'{scalar} {lane}' for lane in range(self.lanes))}>"
-
-    def counting_from(self, scalar: str, first: str) -> str:
-        return self.let(
-            f"add {self.vector(scalar)} {self.splat(scalar, first)}, {self.steps(scalar)}"
-        )
-
     def use(self, value: Value, wide: bool) -> str:
         scalar = _SCALARS[value.type]
         if value.op == "const":
-            text = str(int(value.attr)) if value.type[0] != "f" else ""
-            text = text or f"0x{struct.pack('>d', value.attr).hex()}"
+            is_float = value.type[0] == "f"
+            text = f"0x{struct.pack('>d', value.attr).hex()}" if is_float else str(int(value.attr))
             return f"splat ({scalar} {text})" if wide else text
-        name = "%block" if value.op == "block" else f"%v{value.number}"
+        name = "%block" if value.op == "block" else self.names[value.number]
         if not wide or value.shape == Shape.VARYING:
             return name
         return self.counting_from(scalar, name) if value.shape else self.splat(scalar, name)
 
-    def intrinsic(self, name: str, returns: str, *typed: tuple[str, str]) -> str:
-        kinds = ", ".join(kind for kind, _ in typed)
-        self.declarations[name] = f"declare {returns} @{name}({kinds})"
-        return f"call {returns} @{name}({', '.join(f'{kind} {text}' for kind, text in typed)})"
+    def mask(self, value: Value, bits: int = 32) -> Mask:
+        """A boolean as a mask. `bits` serves if it is uniform, and so has no width yet."""
+        if value.shape:
+            return self.masks[value.number]
+        if value.op == "const":
+            return Mask(f"splat (i{bits} {-int(value.attr)})", bits)
+        ones = self.let(f"sext i1 {self.use(value, False)} to i{bits}")
+        return Mask(self.splat(f"i{bits}", ones), bits)
 
-    def open_loop(self, index: str, count: str, step: int) -> tuple[str, str, str, int]:
-        head, inside, after, before = self.fresh(), self.fresh(), self.fresh(), self.label
-        self.lines.append(f"br label %{head}")
-        self.start(head)
-        self.lines.append(f"{index} = phi i64 [0, %{before}], [%{head}.next, %{head}.latch]")
-        more = self.let(f"icmp slt i64 {index}, {count}")
-        self.lines.append(f"br i1 {more}, label %{inside}, label %{after}")
-        self.start(inside)
-        return index, head, after, step
-
-    def close_loop(self, loop: tuple[str, str, str, int]) -> None:
-        index, head, after, step = loop
-        self.lines.append(f"br label %{head}.latch\n{head}.latch:")
-        self.lines.append(f"%{head}.next = add i64 {index}, {step}\nbr label %{head}")
-        self.start(after)
+    def narrowest(self, values: list[Value]) -> int:
+        return min((self.masks[value.number].bits for value in values if value.shape), default=32)
 
     def body(self, values: list[Value]) -> None:
         for value in values:
@@ -131,90 +92,84 @@ class _Emitter:
                 self.tally(value)
             elif value.op == "store":
                 self.store(value)
+            elif value.type == "bool" and value.shape:
+                self.masks[value.number] = self.lane_test(value)
             elif value.op != "block":
-                expression = self.expression(value)
-                self.lines.append(f"%v{value.number} = {expression}")
+                self.names[value.number] = self.expression(value)
 
     def loop(self, value: Value) -> None:
-        index, count = f"%v{value.results[0].number}", self.use(value.args[0], False)
-        loop = self.open_loop(index, count, self.lanes if value.op == "each" else 1)
+        counter = self.names[value.results[0].number] = f"%{self.fresh()}"
+        count = self.use(value.args[0], False)
+        loop = self.open_loop(counter, count, self.lanes if value.op == "each" else 1)
         if value.op == "each":
-            left = self.let(f"trunc i64 {self.let(f'sub i64 {count}, {index}')} to i32")
+            left = self.let(f"trunc i64 {self.let(f'sub i64 {count}, {counter}')} to i32")
             limit = self.splat("i32", left)
-            self.mask = self.let(f"icmp slt {self.vector('i32')} {self.steps('i32')}, {limit}")
+            inside = self.let(f"icmp slt {self.vector('i32')} {self.steps('i32')}, {limit}")
+            self.active = self.mask_of(inside, 32)
         self.body(value.body)
-        self.mask = None
         self.close_loop(loop)
 
-    def mask_bits(self, mask: str | None) -> str:
-        return self.let(f"bitcast {self.masks} {mask} to i{self.lanes}")
-
     def when(self, value: Value) -> None:
-        test, outer = value.args[0], self.mask
-        taken = lanes_on = self.use(test, bool(test.shape))
+        test, outer = value.args[0], self.active
         if test.shape:
-            self.mask = self.let(f"and {self.masks} {outer}, {lanes_on}")
-            taken = self.let(f"icmp ne i{self.lanes} {self.mask_bits(self.mask)}, 0")
+            self.active = self.combined("and", outer, self.mask(test), self.mask(test).bits)
+        taken = self.any_lane(self.active) if test.shape else self.use(test, False)
         wide = any(result.shape for result in value.results)
-        defaults = [self.use(default, wide) for default in value.args[1:]]
-        inside, after, before = self.fresh(), self.fresh(), self.label
-        self.lines.append(f"br i1 {taken}, label %{inside}, label %{after}")
-        self.start(inside)
+        widths = [self.narrowest([test, item]) if item.type == "bool" and wide else 0 for item in value.args[1:]]
+
+        def text(item: Value, bits: int) -> str:
+            return self.resized(self.mask(item, bits), bits) if bits else self.use(item, wide)
+
+        defaults = list(map(text, value.args[1:], widths))
+        before, after = self.label, self.open_branch(taken)
         self.body(value.body)
         merges = []
-        for result, computed, default in zip(value.results, value.yields, defaults, strict=True):
-            kind, chosen = self.kind(result.type, wide), self.use(computed, wide)
+        for result, item, default, bits in zip(value.results, value.yields, defaults, widths, strict=True):
+            kind = self.vector(f"i{bits}") if bits else self.kind(result.type, wide)
+            chosen = text(item, bits)
             if test.shape:
-                chosen = self.let(
-                    f"select {self.masks} {lanes_on}, {kind} {chosen}, {kind} {default}"
-                )
-            sources = f"[{chosen}, %{self.label}], [{default}, %{before}]"
-            merges.append(f"%v{result.number} = phi {kind} {sources}")
-        self.lines.append(f"br label %{after}")
-        self.start(after)
+                flags = self.flags(self.mask(test), bits or _bits(result.type))
+                chosen = self.let(f"select {self.vector('i1')} {flags}, {kind} {chosen}, {kind} {default}")
+            name = self.names[result.number] = f"%{self.fresh()}"
+            self.masks[result.number] = Mask(name, bits)
+            merges.append(f"{name} = phi {kind} [{chosen}, %{self.label}], [{default}, %{before}]")
+        self.close_branch(after)
         self.lines += merges
-        self.mask = outer
+        self.active = outer
 
     def tally(self, value: Value) -> None:
-        pointer, operand = self.tallies[value.attr], self.use(value.args[0], True)
-        kind = "i64" if value.op == "count" else self.vector("double")
+        (pointer, kind), operand = self.tallies[value.attr], value.args[0]
         old = self.let(f"load {kind}, ptr {pointer}")
         if value.op == "count":
-            bits = self.mask_bits(self.let(f"and {self.masks} {self.mask}, {operand}"))
-            word = self.let(f"zext i{self.lanes} {bits} to i64")
-            ones = self.let(self.intrinsic("llvm.ctpop.i64", "i64", ("i64", word)))
-            new = self.let(f"add i64 {old}, {ones}")
+            new = self.let(f"sub {kind} {old}, {self.combined('and', self.active, self.mask(operand), 32).text}")
         else:
+            words = self.vector("i64")
+            bits = Mask(self.let(f"bitcast {kind} {self.use(operand, True)} to {words}"), 64)
+            kept = self.let(f"bitcast {words} {self.combined('and', bits, self.active, 64).text} to {kind}")
             if value.op == "sum":
-                new = self.let(f"fadd {kind} {old}, {operand}")
+                new = self.let(f"fadd {kind} {old}, {kept}")
             else:
-                larger = self.let(f"fcmp ogt {kind} {operand}, {old}")
-                new = self.let(f"select {self.masks} {larger}, {kind} {operand}, {kind} {old}")
-            new = self.let(f"select {self.masks} {self.mask}, {kind} {new}, {kind} {old}")
+                larger = self.let(f"fcmp ogt {kind} {kept}, {old}")
+                new = self.let(f"select {self.vector('i1')} {larger}, {kind} {kept}, {kind} {old}")
         self.lines.append(f"store {kind} {new}, ptr {pointer}")
 
     def write_tallies(self) -> None:
         row = self.let(f"mul i64 %block, {len(self.tallies)}")
         row = self.let(f"getelementptr double, ptr %tallies, i64 {row}")
-        doubles, words = self.vector("double"), self.vector("i64")
-        for slot, (name, pointer) in enumerate(self.tallies.items()):
+        for slot, (name, (pointer, kind)) in enumerate(self.tallies.items()):
+            lanes, fold = (kind, self.let(f"load {kind}, ptr {pointer}")), "llvm.vector.reduce"
             if self.program.tallies[name] == "count":
-                total = self.let(f"sitofp i64 {self.let(f'load i64, ptr {pointer}')} to double")
+                count = self.let(self.intrinsic(f"{fold}.add.v{self.lanes}i32", "i32", lanes))
+                total = f"sitofp i32 {count} to double"
             elif self.program.tallies[name] == "sum":
-                parts = (doubles, self.let(f"load {doubles}, ptr {pointer}"))
-                fold = f"llvm.vector.reduce.fadd.v{self.lanes}f64"
-                total = self.let(self.intrinsic(fold, "double", ("double", "0.0"), parts))
+                total = self.intrinsic(f"{fold}.fadd.v{self.lanes}f64", "double", ("double", "0.0"), lanes)
             else:
-                # Doubles that are not negative order as their bits do.
-                parts = (words, self.let(f"load {words}, ptr {pointer}"))
-                fold = f"llvm.vector.reduce.smax.v{self.lanes}i64"
-                total = self.let(
-                    f"bitcast i64 {self.let(self.intrinsic(fold, 'i64', parts))} to double"
-                )
+                total = self.intrinsic(f"{fold}.fmax.v{self.lanes}f64", "double", lanes)
+                total = total.replace("call", "call nnan nsz")
             address = self.let(f"getelementptr double, ptr {row}, i64 {slot}")
-            self.lines.append(f"store double {total}, ptr {address}")
+            self.lines.append(f"store double {self.let(total)}, ptr {address}")
 
-    def address(self, buffer: Buffer, index: Value) -> tuple[str, str, str]:
+    def access(self, buffer: Buffer, index: Value) -> tuple[str, str, str]:
         """The element type in memory, its name in intrinsics, and the pointer or pointers."""
         element = "i8" if buffer.type == "bool" else _SCALARS[buffer.type]
         wide = index.shape == Shape.VARYING
@@ -222,77 +177,104 @@ class _Emitter:
         pointer = self.let(f"getelementptr {element}, ptr {self.pointers[buffer]}, {offset}")
         return element, f"v{self.lanes}{buffer.type.replace('bool', 'i8')}", pointer
 
+    def lanes_on(self, type: Type) -> list[tuple[str, str]]:
+        return [("i32", "1"), (self.vector("i1"), self.flags(self.active, _bits(type)))]
+
     def store(self, value: Value) -> None:
-        element, suffix, pointer = self.address(value.attr, value.args[0])
-        kind, stored = self.vector(element), self.use(value.args[1], True)
+        element, suffix, pointer = self.access(value.attr, value.args[0])
+        kind = self.vector(element)
         if value.type == "bool":
-            stored = self.let(f"zext {self.masks} {stored} to {kind}")
-        typed = (kind, stored), ("ptr", pointer), ("i32", "1"), (self.masks, str(self.mask))
+            # Machines lack masked stores of bytes. Buffers have a vector's slack at their end.
+            old = self.let(f"load {kind}, ptr {pointer}, align 1")
+            ones = self.let(f"and {kind} {self.resized(self.mask(value.args[1]), 8)}, splat (i8 1)")
+            new = self.let(f"select {self.vector('i1')} {self.flags(self.active, 8)}, {kind} {ones}, {kind} {old}")
+            self.lines.append(f"store {kind} {new}, ptr {pointer}, align 1")
+            return
+        typed = (kind, self.use(value.args[1], True)), ("ptr", pointer), *self.lanes_on(value.type)
         self.lines.append(self.intrinsic(f"llvm.masked.store.{suffix}.p0", "void", *typed))
 
     def load(self, value: Value) -> str:
         index = value.args[0]
-        element, suffix, pointer = self.address(value.attr, index)
+        element, suffix, pointer = self.access(value.attr, index)
         kind = self.vector(element) if index.shape else element
         loaded = f"load {kind}, ptr {pointer}"
         if index.shape:
             name, where = f"llvm.masked.load.{suffix}.p0", "ptr"
             if index.shape == Shape.VARYING:
                 name, where = f"llvm.masked.gather.{suffix}.v{self.lanes}p0", self.vector("ptr")
-            rest = ("i32", "1"), (self.masks, str(self.mask)), (kind, "zeroinitializer")
+            rest = *self.lanes_on(value.type), (kind, "zeroinitializer")
             loaded = self.intrinsic(name, kind, (where, pointer), *rest)
         if value.type == "bool":
-            return f"icmp ne {kind} {self.let(loaded)}, zeroinitializer"
-        return loaded
+            loaded = f"icmp ne {kind} {self.let(loaded)}, zeroinitializer"
+        return self.let(loaded)
 
     def call(self, value: Value, operands: list[str]) -> str:
         """A scalar function, called for each lane that is on."""
         if not value.shape:
             return self.intrinsic(value.attr, "double", *(("double", text) for text in operands))
         doubles, word = self.vector("double"), f"i{self.lanes}"
-        slots = [f"%v{value.number}.{slot}" for slot in range(len(operands) + 1)]
+        slots = [f"%{self.fresh()}" for _ in range(len(operands) + 1)]
         self.lines[:0] = [f"{slot} = alloca {doubles}" for slot in slots]
         for slot, text in zip(slots, [*operands, "zeroinitializer"], strict=True):
             self.lines.append(f"store {doubles} {text}, ptr {slot}")
-        bits, lane = self.let(f"zext {word} {self.mask_bits(self.mask)} to i64"), f"%{self.fresh()}"
+        bits = self.let(f"bitcast {self.vector('i1')} {self.flags(self.active, 32)} to {word}")
+        bits, lane = self.let(f"zext {word} {bits} to i64"), f"%{self.fresh()}"
         loop = self.open_loop(lane, str(self.lanes), 1)
-        is_on = self.let(f"trunc i64 {self.let(f'lshr i64 {bits}, {lane}')} to i1")
-        inside, after = self.fresh(), self.fresh()
-        self.lines.append(f"br i1 {is_on}, label %{inside}, label %{after}")
-        self.start(inside)
+        after = self.open_branch(self.let(f"trunc i64 {self.let(f'lshr i64 {bits}, {lane}')} to i1"))
         *sources, target = [self.let(f"getelementptr double, ptr {at}, i64 {lane}") for at in slots]
         typed = [("double", self.let(f"load double, ptr {source}")) for source in sources]
         result = self.let(self.intrinsic(value.attr, "double", *typed))
-        self.lines.append(f"store double {result}, ptr {target}\nbr label %{after}")
-        self.start(after)
+        self.lines.append(f"store double {result}, ptr {target}")
+        self.close_branch(after)
         self.close_loop(loop)
         return f"load {doubles}, ptr {slots[-1]}"
 
+    def lane_test(self, value: Value) -> Mask:
+        if value.op == "load" or value.op in _FLOAT_TESTS:
+            return self.mask_of(self.expression(value), _bits(value.args[0].type))
+        bits = self.narrowest(value.args)
+        a, b, *other = (self.mask(arg, bits) for arg in value.args)
+        if value.op != "select":
+            return self.combined(value.op, a, b, bits)
+        change = self.combined("and", a, self.combined("xor", b, other[0], bits), bits)
+        return self.combined("xor", change, other[0], bits)
+
     def expression(self, value: Value) -> str:
-        op, wide = value.op, value.shape == Shape.VARYING
-        if op == "load":
+        if value.op == "load":
             return self.load(value)
-        if op == "wanted":
-            return f"icmp ne ptr {self.pointers[value.attr]}, null"
-        first = value.args[0]
-        if op == "convert" and first.shape == Shape.LINEAR and value.type == "i32":
-            start = self.let(f"trunc i64 {self.use(first, False)} to i32")
-            return f"freeze {self.vector('i32')} {self.counting_from('i32', start)}"
-        operands = [self.use(arg, wide) for arg in value.args]
+        if value.op == "wanted":
+            return self.let(f"icmp ne ptr {self.pointers[value.attr]}, null")
+        first, wide = value.args[0], value.shape == Shape.VARYING
+        kind = self.kind(value.type, wide)
+        if value.op == "select":
+            test = f"{self.vector('i1')} {self.flags(self.mask(first), _bits(value.type))}" if first.shape else f"i1 {self.use(first, False)}"
+            a, b = (self.use(arg, wide) for arg in value.args[1:])
+            return self.let(f"select {test}, {kind} {a}, {kind} {b}")
+        if value.op == "half":
+            if not self.converts_half:
+                return self.use(value.args[1], wide)
+            half = self.vector("half") if wide else "half"
+            narrow = self.let(f"fptrunc {kind} {self.use(first, wide)} to {half}")
+            return self.let(f"fpext {half} {narrow} to {kind}")
+        if value.op == "convert" and first.shape == Shape.LINEAR and value.type == "i32":
+            return self.counting_from("i32", self.let(f"trunc i64 {self.use(first, False)} to i32"))
+        return self.let(self.arithmetic(value, [self.use(arg, wide) for arg in value.args], wide))
+
+    def arithmetic(self, value: Value, operands: list[str], wide: bool) -> str:
+        op, first = value.op, value.args[0]
         source, kind = self.kind(first.type, wide), self.kind(value.type, wide)
-        is_float = first.type[0] == "f"
         if op == "call":
             return self.call(value, operands)
-        if op == "select":
-            return f"select {source} {operands[0]}, {kind} {operands[1]}, {kind} {operands[2]}"
         if op == "bitcast":
             return f"bitcast {source} {operands[0]} to {kind}"
         if op == "convert":
             conversion = f"{_conversion(first.type, value.type)} {source} {operands[0]} to {kind}"
-            return f"freeze {kind} {self.let(conversion)}" if "fptosi" in conversion else conversion
+            # A freeze stops poison, and stops LLVM from merging two roundings into one.
+            return f"freeze {kind} {self.let(conversion)}"
         if op in _INTRINSICS:
             name = f"llvm.{_INTRINSICS[op]}.{f'v{self.lanes}' if wide else ''}{value.type}"
             return self.intrinsic(name, kind, *((kind, text) for text in operands))
+        is_float = first.type[0] == "f"
         if op in _FLOAT_TESTS:
             op = f"fcmp {_FLOAT_TESTS[op]}" if is_float else f"icmp {_INTEGER_TESTS[op]}"
         else:

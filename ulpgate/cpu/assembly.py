@@ -1,0 +1,116 @@
+"""Writes LLVM IR text: names, loops, vectors and masks."""
+
+from typing import NamedTuple
+
+
+class Mask(NamedTuple):
+    """Lanes of all ones or all zeros, as wide as the values that were compared.
+
+    Vectors of i1 would be packed and unpacked at every branch on machines without mask registers.
+    """
+
+    text: str
+    bits: int
+
+
+class Loop(NamedTuple):
+    counter: str
+    head: str
+    after: str
+    step: int
+
+
+class Assembly:
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        self.lines: list[str] = []
+        self.declarations: dict[str, str] = {}
+        self.label = "entry"
+        self._serial = 0
+
+    def fresh(self) -> str:
+        self._serial += 1
+        return f"t{self._serial}"
+
+    def let(self, expression: str) -> str:
+        self.lines.append(f"%{(name := self.fresh())} = {expression}")
+        return f"%{name}"
+
+    def start(self, label: str) -> None:
+        self.lines.append(f"{label}:")
+        self.label = label
+
+    def intrinsic(self, name: str, returns: str, *typed: tuple[str, str]) -> str:
+        kinds = ", ".join(kind for kind, _ in typed)
+        self.declarations[name] = f"declare {returns} @{name}({kinds})"
+        return f"call {returns} @{name}({', '.join(f'{kind} {text}' for kind, text in typed)})"
+
+    def open_loop(self, counter: str, count: str, step: int) -> Loop:
+        head, inside, after, before = self.fresh(), self.fresh(), self.fresh(), self.label
+        self.lines.append(f"br label %{head}")
+        self.start(head)
+        self.lines.append(f"{counter} = phi i64 [0, %{before}], [%{head}.next, %{head}.latch]")
+        more = self.let(f"icmp slt i64 {counter}, {count}")
+        self.lines.append(f"br i1 {more}, label %{inside}, label %{after}")
+        self.start(inside)
+        return Loop(counter, head, after, step)
+
+    def close_loop(self, loop: Loop) -> None:
+        self.lines.append(f"br label %{loop.head}.latch\n{loop.head}.latch:")
+        self.lines.append(f"%{loop.head}.next = add i64 {loop.counter}, {loop.step}")
+        self.lines.append(f"br label %{loop.head}")
+        self.start(loop.after)
+
+    def open_branch(self, test: str) -> str:
+        inside, after = self.fresh(), self.fresh()
+        self.lines.append(f"br i1 {test}, label %{inside}, label %{after}")
+        self.start(inside)
+        return after
+
+    def close_branch(self, after: str) -> None:
+        self.lines.append(f"br label %{after}")
+        self.start(after)
+
+    def vector(self, scalar: str) -> str:
+        return f"<{self.lanes} x {scalar}>"
+
+    def splat(self, scalar: str, name: str) -> str:
+        kind, indices = self.vector(scalar), self.vector("i32")
+        first = self.let(f"insertelement {kind} poison, {scalar} {name}, i32 0")
+        return self.let(f"shufflevector {kind} {first}, {kind} poison, {indices} zeroinitializer")
+
+    def steps(self, scalar: str, lanes: range | None = None) -> str:
+        return f"<{', '.join(f'{scalar} {lane}' for lane in lanes or range(self.lanes))}>"
+
+    def counting_from(self, scalar: str, first: str) -> str:
+        start = self.splat(scalar, first)
+        return self.let(f"add {self.vector(scalar)} {start}, {self.steps(scalar)}")
+
+    def mask_of(self, flags: str, bits: int) -> Mask:
+        return Mask(self.let(f"sext {self.vector('i1')} {flags} to {self.vector(f'i{bits}')}"), bits)
+
+    def resized(self, mask: Mask, bits: int) -> str:
+        if mask.bits == bits:
+            return mask.text
+        source, target = self.vector(f"i{mask.bits}"), self.vector(f"i{bits}")
+        return self.let(f"{'sext' if bits > mask.bits else 'trunc'} {source} {mask.text} to {target}")
+
+    def flags(self, mask: Mask, bits: int) -> str:
+        """The mask as i1, for choosing between values that are `bits` wide."""
+        return self.let(f"icmp slt {self.vector(f'i{bits}')} {self.resized(mask, bits)}, zeroinitializer")
+
+    def combined(self, op: str, a: Mask, b: Mask, bits: int) -> Mask:
+        operands = f"{self.resized(a, bits)}, {self.resized(b, bits)}"
+        return Mask(self.let(f"{op} {self.vector(f'i{bits}')} {operands}"), bits)
+
+    def any_lane(self, mask: Mask) -> str:
+        text, count = mask.text, self.lanes
+        while count * mask.bits > 256:
+            kind, count = f"<{count} x i{mask.bits}>", count // 2
+            low, high = (
+                self.let(f"shufflevector {kind} {text}, {kind} poison, <{count} x i32> {self.steps('i32', half)}")
+                for half in (range(count), range(count, 2 * count))
+            )
+            text = self.let(f"or <{count} x i{mask.bits}> {low}, {high}")
+        signs = self.let(f"icmp slt <{count} x i{mask.bits}> {text}, zeroinitializer")
+        return self.let(f"icmp ne i{count} {self.let(f'bitcast <{count} x i1> {signs} to i{count}')}, 0")

@@ -1,0 +1,49 @@
+"""The command line. Its modules load the engine only inside commands, so that help is quick."""
+
+from typing import Annotated
+
+import typer
+
+from service.cli import inspecting, judging, serving
+from service.cli.exits import guarded
+
+app = typer.Typer(
+    help="Tells whether a floating-point rewrite is safe, over every input where it can.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for _name, _command in {
+    "evaluate": judging.evaluate,
+    "check": judging.check,
+    "list": inspecting.list_entries,
+    "kernel": inspecting.kernel,
+    "doctor": inspecting.doctor,
+    "serve": serving.serve,
+    "prune": serving.prune,
+}.items():
+    app.command(_name)(guarded(_command))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"ulpgate {version('ulpgate')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Print it."),
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    app(prog_name="ulpgate")

@@ -1,0 +1,33 @@
+"""Tensor files that stand in a request's `points` until the process that judges them opens them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ulpgate.errors import RequestError
+
+
+@dataclass(frozen=True)
+class TensorFile:
+    path: Path
+    name: str | None = None  # of the tensor, in a file that holds several
+
+
+def tensor_files(fields: dict[str, Any]) -> dict[str, TensorFile]:
+    points = fields.get("points")
+    items = points.items() if isinstance(points, dict) else ()
+    return {variable: given for variable, given in items if isinstance(given, TensorFile)}
+
+
+def with_arrays(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields with each `TensorFile` opened. Raises `RequestError`."""
+    arrays = {}
+    for variable, file in tensor_files(fields).items():
+        from ulpgate.tensors import load_tensor
+
+        try:
+            arrays[variable] = load_tensor(file.path, file.name)
+        except (OSError, ValueError) as error:
+            cause = str(error).replace(str(file.path), file.path.name)
+            raise RequestError(f"points.{variable}", cause) from None
+    return fields | {"points": fields["points"] | arrays} if arrays else fields

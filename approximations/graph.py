@@ -18,12 +18,22 @@ CONVERSIONS = frozenset({"cast", "store", "broadcast"})
 
 
 @dataclass(frozen=True)
+class DeviceFunction:
+    """A user's CUDA function. `definitions` make `name` take carriers and give an f64 or an i64."""
+
+    name: str
+    definitions: tuple[str, ...]
+    gives_integer: bool
+
+
+@dataclass(frozen=True)
 class Node:
     """One operation. `op` names a row of the operation table or one of the following.
 
     `variable`, `literal` and `pi` are leaves as parsed; lowering folds the last two into `constant`
     leaves, whose `value` is rounded and whose `source` is the exact expression. `cast` converts to
-    the format in `name`, or to the request's. `divide_by_length` ends a mean.
+    the format in `name`, or to the request's. `divide_by_length` ends a mean. `device_function`
+    calls `function` and converts its result; only a GPU runs it.
     """
 
     op: str
@@ -35,6 +45,7 @@ class Node:
     source: Graph | None = None
     format: Format = FP32
     length: int = 0  # 0 for a scalar
+    function: DeviceFunction | None = None
 
 
 @dataclass(frozen=True)

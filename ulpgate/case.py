@@ -13,7 +13,6 @@ from ulpgate.scoring import Rules
 from ulpgate.tolerance import Limit, presets_for
 
 MAX_EXHAUSTIVE = 1 << 32
-DEFAULT_SAMPLES = 1 << 20
 _LONG_RUNNING = 1 << 25
 
 
@@ -66,13 +65,22 @@ class Case:
         return "grid" if self.grid_size <= (self.request.samples or MAX_EXHAUSTIVE) else "search"
 
     @property
+    def sample_count(self) -> int:
+        """Inputs, or rows, that a search tries."""
+        if self.lengths:
+            return self.request.samples or min(
+                4096, max(512, (1 << 22) // sum(self.lengths.values()))
+            )
+        return self.request.samples or (1 << 20 if len(self.variables) <= 2 else 1 << 18)
+
+    @property
     def work(self) -> int:
         """About how many values will be run."""
         if self.points is not None:
             return sum(values.size for values in self.points.values())
-        if self.lengths:
-            return (self.request.samples or 2048) * sum(self.lengths.values())
-        return self.grid_size if self.method == "grid" else self.request.samples or DEFAULT_SAMPLES
+        if self.method == "grid":
+            return self.grid_size
+        return self.sample_count * max([self.width, *self.lengths.values()])
 
     def spec(self) -> Spec:
         is_grid = self.method == "grid"
@@ -89,6 +97,6 @@ class Case:
             width=self.width,
             implementations=tuple(side.graph for side in self.sides),
             exact=tuple(self.exact.items()),
-            rules=Rules(self.output, self.limits, self.request.parity),
+            rules=Rules(self.output, self.limits, self.request.parity, symptoms=bool(self.lengths)),
             long_running=is_grid and self.work >= _LONG_RUNNING,
         )

@@ -1,7 +1,8 @@
 """Judges one case: sweeps its batches of inputs and draws the verdict."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from ulpgate.backends import Runner
 from ulpgate.case import Case
 from ulpgate.explanation.examples import Example, input_values, special_points
 from ulpgate.explanation.leads import Leads
+from ulpgate.explanation.onset import describe_row, family_reports
 from ulpgate.explanation.profile import ProfileBuilder
 from ulpgate.explanation.ranges import clean_ranges
 from ulpgate.explanation.summary import summarize
@@ -18,10 +20,12 @@ from ulpgate.inputs.blocks import Blocks
 from ulpgate.inputs.grid import grid_batches
 from ulpgate.inputs.points import given_blocks
 from ulpgate.ladder import Budget, sweep_batch
-from ulpgate.report import HistogramBin, Measures, Point, Result, Verdict, Worst
+from ulpgate.report import Family, HistogramBin, Measures, Point, Result, Verdict, Witness, Worst
 from ulpgate.scoring import HISTOGRAM_EDGES, ROLES
+from ulpgate.search.rows import Cell, RowSearch
+from ulpgate.search.scalars import searched_batches, simplified
 from ulpgate.sweep import Advance, Engine, Sweep
-from ulpgate.tallies import Excusal, Tallies
+from ulpgate.tallies import Tallies
 from ulpgate.tolerance import presets_for
 
 _COUNTS = ("misrounded", "overflow", "nan", "underflow", "missed_overflow", "intermediate_overflow")
@@ -29,9 +33,8 @@ _COUNTS = ("misrounded", "overflow", "nan", "underflow", "missed_overflow", "int
 
 def judge(case: Case, runner: Runner, advance: Advance) -> Result:
     judgement = _Judgement(Engine(case, runner, advance))
-    budget = Budget.for_inputs(case.work)
-    for blocks in judgement.batches():
-        judgement.add(sweep_batch(judgement.engine, blocks, budget))
+    for sweep in judgement.sweeps():
+        judgement.add(sweep)
     return judgement.result()
 
 
@@ -44,21 +47,38 @@ class _Judgement:
         self.improvements = 0
         self.safe_ranges: list[tuple[float, float]] = []
         self.decided_ranges: list[tuple[float, float]] = []
+        self.row_cells: list[Cell] = []
+        self.families: list[Family] = []
 
-    def batches(self) -> Iterator[Blocks]:
-        case = self.case
+    def sweeps(self) -> Iterator[Sweep]:
+        case, engine, budget = self.case, self.engine, Budget.for_inputs(self.case.work)
+        batches: Iterable[Blocks] = []
         if case.points is not None:
-            yield given_blocks(case.points, case.dtype, case.lengths)
-        else:
-            yield from grid_batches(
-                {name: case.spans[name] for name in self.engine.spec.variables}, case.dtype
+            batches = [given_blocks(case.points, case.dtype, case.lengths)]
+        elif case.method == "grid":
+            batches = grid_batches(
+                {name: case.spans[name] for name in engine.spec.variables}, case.dtype
             )
+        elif case.method == "search":
+            batches = searched_batches(engine)
+        else:
+            search = RowSearch(engine, budget)
+            sweep, self.row_cells = search.run(), search.cells
+            self.families = family_reports(sweep, search.cells)
+            yield sweep
+        yield from (sweep_batch(engine, blocks, budget) for blocks in batches)
+
+    def witnesses(self) -> list[Witness]:
+        simplify = partial(simplified, self.engine) if self.case.method == "search" else None
+        found = find_witnesses(self.engine, self.leads.violations, simplify)
+        for lead, witness in found if self.case.lengths else []:
+            cell = self.row_cells[lead.cell] if self.row_cells else None
+            witness.description = describe_row(lead.inputs, cell)
+        return [witness for _, witness in found]
 
     def add(self, sweep: Sweep) -> None:
-        case, tallies = self.case, sweep.tallies
+        case, tallies, excusal = self.case, sweep.tallies, sweep.excusal()
         audit(sweep)
-        by_count = len(case.variables) > 1 or bool(case.lengths)
-        excusal = Excusal(tallies, sweep.blocks.cells, self.engine.spec.rules, by_count)
         for limit in range(len(case.limits)):
             self.regressions[limit] += int(excusal.regressions(limit).sum())
         self.improvements += int(excusal.improvements().sum())
@@ -76,7 +96,7 @@ class _Judgement:
     def verdict(self, totals: Tallies, limit: int, judged: int) -> Verdict:
         if self.regressions[limit]:
             return "unsafe"
-        if totals.total("undecided") or not judged:
+        if totals.total("undecided") or totals.total(f"pivotal.{limit}") or not judged:
             return "inconclusive"
         if totals.violations(ROLES[0], limit).any():
             return "no_worse"
@@ -111,7 +131,7 @@ class _Judgement:
         assert totals
         undefined, undecided = int(totals.total("undefined")), int(totals.total("undecided"))
         judged = self.profile.inputs - undefined - undecided
-        witnesses = [witness for _, witness in find_witnesses(engine, self.leads.violations)]
+        witnesses = self.witnesses()
         verdicts = [self.verdict(totals, limit, judged) for limit in range(len(case.limits))]
         if verdicts[0] == "unsafe" and not any(witness.regression for witness in witnesses):
             verdicts[0] = "inconclusive"
@@ -139,7 +159,7 @@ class _Judgement:
             exhaustive=self.exhaustive,
             inputs=self.profile.inputs,
             undefined=undefined,
-            undecided=undecided,
+            undecided=undecided + int(totals.total("pivotal.0")),
             regressions=self.regressions[0],
             improvements=self.improvements,
             differences=int(totals.total("differences")),
@@ -154,6 +174,7 @@ class _Judgement:
                 for lead in self.leads.hidden_nans
             ],
             profile=self.profile.profile(),
+            families=self.families,
             specials=special_points(engine),
         )
         result.summary = summarize(result, case)

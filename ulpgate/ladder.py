@@ -10,6 +10,7 @@ import numpy as np
 
 from approximations.expansion import expanded
 from approximations.formats import FP32, Array
+from approximations.operations import OPERATIONS
 from ulpgate.inputs.blocks import Blocks
 from ulpgate.inputs.grid import NO_PIECE, Grid
 from ulpgate.reference import pointwise, taylor
@@ -18,7 +19,8 @@ from ulpgate.sweep import Engine, Settled, Sweep
 from ulpgate.tallies import Tallies
 
 _WORTH_POLYNOMIALS = 1_000  # undecided inputs
-_SHORTEST_RUN = 16
+_SHORTEST_RUN = 8
+_PAYING_RUN = 1 << 21  # inputs over which a polynomial saves more time than it takes to find
 _FLAGS_AT_ONCE = 1 << 24
 
 
@@ -28,6 +30,7 @@ class Budget:
 
     polynomials: int = 400_000
     undecided: int = 8_000_000
+    pivotal: int = 1_000_000
     borderline: int = 0
     near_tie: int = 0
 
@@ -38,73 +41,93 @@ class Budget:
 
 
 def sweep_batch(engine: Engine, blocks: Blocks, budget: Budget) -> Sweep:
-    sweep = Sweep(engine, blocks, engine.run(blocks, counted=True)[0])
-    one_float = (
-        isinstance(blocks, Grid) and len(blocks.variables) == 1 and not blocks.dtype.is_integer
-    )
-    if (
-        one_float
-        and not engine.case.output.is_integer
-        and sweep.tallies.total("undecided") > _WORTH_POLYNOMIALS
-    ):
-        sweep = _with_polynomials(sweep, budget)
-    for reason in ("undecided", "borderline", "near_tie"):
+    case = engine.case
+    floats = not (case.dtype.is_integer or case.output.is_integer)
+    if isinstance(blocks, Grid) and len(blocks.variables) == 1 and floats:
+        sweep = _sweep_one_variable(engine, blocks, budget)
+    else:
+        sweep = Sweep(engine, blocks, engine.run(blocks, counted=True)[0])
+    for reason in ("undecided", "pivotal", "borderline", "near_tie"):
         _climb(sweep, reason, budget)
     return sweep
 
 
-def _with_polynomials(sweep: Sweep, budget: Budget) -> Sweep:
-    grid, engine = sweep.blocks, sweep.engine
-    assert isinstance(grid, Grid)
-    firsts, lasts, undecided = grid.lows[:, 0], grid.highs[:, 0], sweep.tallies["undecided"]
-    held = undecided >= np.minimum(4, grid.counts)
-    joins = held[1:] & held[:-1] & (firsts[1:] != 0)
-    runs = zip(
-        firsts[held & ~np.append(False, joins)], lasts[held & ~np.append(joins, False)], strict=True
-    )
-    found = _polynomials(engine, deque((int(first), int(last)) for first, last in runs), budget)
-    if not found:
+def _sweep_one_variable(engine: Engine, grid: Grid, budget: Budget) -> Sweep:
+    """Polynomials go where they are quicker than rung 1, and then where it turns out too loose."""
+    nodes = engine.case.reference.nodes
+    is_costly = any(node.op in OPERATIONS and OPERATIONS[node.op].library for node in nodes)
+    if engine.spec.long_running and engine.runner.backend == "cpu" and is_costly:
+        everywhere = _runs(grid, np.ones(len(grid), bool))
+        grid = _with_pieces(
+            grid, _polynomials(engine, everywhere, _PAYING_RUN, Budget(polynomials=40_000))
+        )[0]
+    sweep = Sweep(engine, grid, engine.run(grid, counted=True)[0])
+    if sweep.tallies.total("undecided") <= _WORTH_POLYNOMIALS:
         return sweep
-    starts, ends, rows = (
-        np.array(column) for column in zip(*sorted(found, key=lambda piece: piece[0]), strict=True)
-    )
+    loose = _runs(grid, sweep.tallies["undecided"] >= np.minimum(4, grid.counts))
+    finer, parents, covered = _with_pieces(grid, _polynomials(engine, loose, _SHORTEST_RUN, budget))
+    tallies = Tallies(sweep.tallies.kinds, np.asfortranarray(sweep.tallies.rows[parents]))
+    if len(again := np.flatnonzero(np.isin(parents, parents[covered]))):
+        tallies.rows[again] = engine.run(finer.take(again))[0].rows
+    return Sweep(engine, finer, tallies)
+
+
+def _runs(grid: Grid, held: Array) -> deque[tuple[int, int]]:
+    """Held blocks joined into runs of one sign."""
+    firsts, lasts = grid.lows[:, 0], grid.highs[:, 0]
+    joins = held[1:] & held[:-1] & (firsts[1:] != 0)
+    starts, ends = firsts[held & ~np.append(False, joins)], lasts[held & ~np.append(joins, False)]
+    return deque(zip(starts.tolist(), ends.tolist(), strict=True))
+
+
+def _with_pieces(grid: Grid, found: list[tuple[int, int, Array]]) -> tuple[Grid, Array, Array]:
+    """The grid cut at the pieces' ends, each new block's old one, and whether it got a piece."""
+    if not found:
+        return grid, np.arange(len(grid)), np.zeros(len(grid), bool)
+    firsts, lasts = grid.lows[:, 0], grid.highs[:, 0]
+    in_order = sorted(found, key=lambda piece: piece[0])
+    starts, ends, rows = (np.array(column) for column in zip(*in_order, strict=True))
     cuts = np.union1d(firsts, np.append(starts, ends[ends < lasts[-1]] + 1))
     parents = np.searchsorted(firsts, cuts, "right") - 1
     piece_of = np.searchsorted(starts, cuts, "right") - 1
     covered = (piece_of >= 0) & (cuts <= ends[piece_of])
-    finer = replace(
-        grid.take(parents),
-        lows=cuts[:, None],
-        highs=np.append(cuts[1:] - 1, lasts[-1])[:, None],
-        pieces=np.where(covered[:, None], rows[piece_of], NO_PIECE),
+    pieces = np.where(
+        covered[:, None], rows[piece_of], NO_PIECE if grid.pieces is None else grid.pieces[parents]
     )
-    tallies = Tallies(sweep.tallies.kinds, np.asfortranarray(sweep.tallies.rows[parents]))
-    again = np.flatnonzero(np.isin(parents, parents[covered]))
-    tallies.rows[again] = engine.run(finer.take(again))[0].rows
-    return Sweep(engine, finer, tallies)
+    highs = np.append(cuts[1:] - 1, lasts[-1])[:, None]
+    return (
+        replace(grid.take(parents), lows=cuts[:, None], highs=highs, pieces=pieces),
+        parents,
+        covered,
+    )
 
 
 def _polynomials(
-    engine: Engine, runs: deque[tuple[int, int]], budget: Budget
+    engine: Engine, runs: deque[tuple[int, int]], shortest: int, budget: Budget
 ) -> list[tuple[int, int, Array]]:
     """Halves runs, the longest first, until each has a polynomial or the budget is spent."""
     case, found = engine.case, []
     graph = expanded(case.reference)
+    each = pointwise.cost(graph)
     while runs and budget.polynomials > 0:
         first, last = runs.popleft()
-        if last - first + 1 < _SHORTEST_RUN // 2:
+        if last - first + 1 < shortest:
             continue
-        budget.polynomials -= pointwise.cost(graph)
-        engine.advance(0)
         low, high = case.dtype.values([first, last]).tolist()
-        # A run that ends at zero has no sign to keep, and rung 3 takes that input.
-        piece = taylor.piece(graph, low, high, case.output) if low and high else None
+        if not low or not high:
+            # Zero has no sign for a model to keep, and another rung takes that one input.
+            runs.append((first + (not low), last - (not high)))
+            continue
+        budget.polynomials -= each
+        engine.advance(0)
+        piece = taylor.piece(graph, low, high, case.output)
         if piece is not None:
             found.append((first, last, piece))
-        elif not low or not high:
-            runs.append((first + (not low), last - (not high)))
-        elif last - first + 1 >= _SHORTEST_RUN:
-            runs += [(first, (first + last) // 2), ((first + last) // 2 + 1, last)]
+        else:
+            # Split at the roundest ordinal, where blocks and binades end too.
+            step = (first ^ last).bit_length() - 1
+            middle = last >> step << step
+            runs += [(first, middle - 1), (middle, last)]
     return found
 
 

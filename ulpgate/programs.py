@@ -8,6 +8,7 @@ from typing import Literal
 
 from approximations.formats import Format
 from approximations.graph import Graph
+from approximations.lanes import elementary
 from approximations.lanes.arithmetic import Arithmetic
 from approximations.lanes.implementation import Computed, Rounded
 from approximations.lanes.program import Builder, Program, Value
@@ -108,26 +109,33 @@ class _Assembler:
         """Emits what an input's elements share, and returns what emits the rest for one."""
         builder, spec = self.builder, self.spec
         results = [
-            graph and Walker(builder, Rounded(builder, graph, self.arithmetic), load)
+            graph
+            and Walker(
+                builder, Rounded(builder, graph, self.arithmetic, spec.layout == "grid"), load
+            )
             for graph in spec.implementations
         ]
-        exact: dict[str, Callable[[Value | None], Ball]] = {}
-        for name, graph in spec.exact:
-            if graph and name == "reference" and spec.layout == "grid":
-                exact[name] = partial(self.laddered, graph, load, piece)
-            elif graph:
-                exact[name] = self.in_balls(graph, load, precise=True).result
+        on_ladder = spec.layout == "grid" and not spec.rules.output.is_integer
+        exact = {
+            name: self.in_balls(graph, load, precise=True)
+            for name, graph in spec.exact
+            if graph and not (on_ladder and name == "reference")
+        }
 
         def one_element(at: Value, position: Value | None) -> None:
             computed = [
                 walker.result(position) if walker else self.given_result(role, at)
                 for role, walker in zip(ROLES, results, strict=False)
             ]
-            expected = {
-                name: exact[name](position) if name in exact else self.given_ball(name, at)
-                for name, _ in spec.exact
-            }
-            Scorer(builder, spec.rules, at, computed).score(Expected(**expected))
+            expected, tight = dict[str, Ball](), None
+            for name, graph in spec.exact:
+                if name in exact:
+                    expected[name] = exact[name].result(position)
+                elif graph:
+                    expected[name], tight = self.laddered(graph, load, piece)
+                else:
+                    expected[name] = self.given_ball(name, at)
+            Scorer(builder, spec.rules, at, computed).score(Expected(**expected, tight=tight))
 
         return one_element
 
@@ -135,35 +143,38 @@ class _Assembler:
         finite_inputs = self.spec.layout == "grid"
         return Walker(self.builder, Bounded(self.builder, graph, precise, finite_inputs), load)
 
-    def laddered(self, graph: Graph, load: Loader, piece: list[Value], _: Value | None) -> Ball:
-        """The block's polynomial or the lean rung first, and the precise one where they are loose."""
+    def laddered(self, graph: Graph, load: Loader, piece: list[Value]) -> tuple[Ball, Value]:
+        """The block's polynomial, or else the lean rung and then the precise one where needed."""
         builder, output = self.builder, self.spec.rules.output
-        if output.is_integer:
-            return self.in_balls(graph, load, precise=True).result()
 
         def rung(precise: bool) -> list[Value]:
             ball = balls.without_tail(balls.unscaled(self.in_balls(graph, load, precise).result()))
-            return [ball.value, ball.error]
+            return [ball.value, ball.error, is_tight(ball, output)]
+
+        def rungs() -> list[Value]:
+            if not self.spec.long_running:
+                return rung(True)
+            lean = rung(False)
+
+            def climbed() -> list[Value]:
+                return builder.lazily(~is_far(Ball(lean[0], lean[1])), partial(rung, True), lean)
+
+            return builder.lazily(~lean[2], climbed, lean)
 
         def polynomial() -> list[Value]:
-            t = (load(self.spec.variables[0], None).to("f64") - piece[0]) * piece[1]
-            value = piece[-1]
-            for term in piece[-2:2:-1]:
-                value = t.fma(value, term)
-            return [value, piece[2]]
+            t = load(self.spec.variables[0], None).to("f64").fma(piece[1], piece[0])
+            line, curved = t.fma(piece[4], piece[3]), piece[5].ne(0)
+            return builder.lazily(
+                curved, lambda: [(t * t).fma(elementary.polynomial(t, piece[5:]), line)], [line]
+            )
 
-        parts = [builder.const(0), builder.const(math.inf)]
-        has_piece = piece[2] >= 0 if piece else builder.const(False, "bool")
-        parts = builder.lazily(has_piece, polynomial, parts)
-        if self.spec.long_running:
-            parts = builder.lazily(~has_piece, partial(rung, False), parts)
-
-        def climbed() -> list[Value]:
-            ball = Ball(parts[0], parts[1])
-            return builder.lazily(~(is_far(ball) | has_piece), partial(rung, True), parts)
-
-        value, error = builder.lazily(~is_tight(Ball(parts[0], parts[1]), output), climbed, parts)
-        return Ball(value, error)
+        if not piece:
+            value, error, tight = rungs()
+        else:
+            has_piece = piece[2] >= 0
+            (value,) = builder.lazily(has_piece, polynomial, [builder.const(0)])
+            value, error, tight = builder.lazily(~has_piece, rungs, [value, piece[2], has_piece])
+        return Ball(value, error), tight
 
     def given_result(self, role: str, at: Value) -> Computed:
         builder = self.builder

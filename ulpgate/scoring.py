@@ -29,6 +29,7 @@ class Rules:
     output: Format
     limits: tuple[Limit, ...]
     parity: bool
+    symptoms: bool = False  # also count results that turn negative or vanish
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,15 @@ class Expected:
     reference: Ball
     scale: Ball | None = None
     precondition: Ball | None = None
+    tight: Value | None = None  # `is_tight` of the reference, if that is known already
 
 
 def is_tight(reference: Ball, output: Format) -> Value:
     """Whether the bound is a thousandth of an ULP with room to spare."""
-    size = abs(reference.value).at_least(output.least_normal)
-    return reference.error <= size.at_most(FAR) * 2.0 ** -(output.precision + 12)
+    size = (abs(reference.value) > output.least_normal).select(
+        abs(reference.value), output.least_normal
+    )
+    return reference.error < size * 2.0 ** -(output.precision + 12)
 
 
 def is_far(reference: Ball) -> Value:
@@ -95,7 +99,10 @@ class Scorer:
             reference = balls.without_tail(reference)
             errors = [abs(result.value.to("f64") - reference.value) for result in self.results]
             exact = reduce(operator.and_, [error <= reference.error for error in errors])
-            needs_scoring = admitted & ~(exact & is_tight(reference, self.output))
+            tight = expected.tight
+            if tight is None or expected.precondition:
+                tight = is_tight(reference, self.output)
+            needs_scoring = admitted & ~(exact & tight)
         (judged,) = builder.lazily(
             needs_scoring, lambda: [self.judge(reference, expected.scale)], [admitted]
         )
@@ -183,18 +190,25 @@ class Scorer:
         )
         self.builder.output(f"{role}.ulp", self.at, ulps)
 
+    def allowances(self, reference: Ball, scale: Value) -> list[Value]:
+        """The absolute error that each tolerance allows."""
+        size = abs(reference.value) if scale.holds(0) else abs(reference.value).at_least(scale)
+        allowances, slack = [], 1 + 2.0**-51
+        for limit in self.rules.limits:
+            allowed = size.fma(limit.rtol * slack, limit.atol * slack)
+            if limit.ulp:
+                by_ulp = self.ulp(size) * limit.ulp
+                allowed = allowed.at_least(by_ulp) if limit.rtol or limit.atol else by_ulp
+            allowances.append(allowed)
+        return allowances
+
     def violations(
         self, role: str, wrong: Value, error: Value, ulps: Value, reference: Ball, scale: Value
     ) -> list[Value]:
         """Tallies finite errors against each tolerance. `wrong` lanes are finite and misrounded."""
-        builder, size = self.builder, abs(reference.value)
-        size = size if scale.holds(0) else size.at_least(scale)
-        found, borderline = [], ~self.yes
-        for number, limit in enumerate(self.rules.limits):
-            allowed = size.fma(limit.rtol, limit.atol) * (1 + 2.0**-51)
-            if limit.ulp:
-                by_ulp = self.ulp(size) * limit.ulp
-                allowed = allowed.at_least(by_ulp) if limit.rtol or limit.atol else by_ulp
+        builder, found, borderline = self.builder, [], ~self.yes
+        allowances = self.allowances(reference, scale)
+        for number, (limit, allowed) in enumerate(zip(self.rules.limits, allowances, strict=True)):
             slack = reference.error * (1 + limit.rtol)
             found.append(wrong & (error - allowed > slack))
             borderline |= wrong & (abs(error - allowed) < slack)
@@ -204,6 +218,10 @@ class Scorer:
                 builder.tally("max", f"{role}.worst_abs.{number}", error)
                 if self.rules.parity and role == ROLES[0]:
                     builder.tally("count", f"same_bits.{number}", self.same_bits())
+                if number == 0 and self.rules.symptoms and role == ROLES[0]:
+                    y = self.as_ball(self.results[0]).value
+                    builder.tally("count", f"{role}.negative", (y < 0) & (reference.value >= 0))
+                    builder.tally("count", f"{role}.vanished", y.eq(0))
                 if number == 0:
                     builder.output(f"{role}.finite", self.at, self.yes)
                     builder.output(f"{role}.violation_ulp", self.at, ulps)
@@ -213,8 +231,10 @@ class Scorer:
         return found
 
     def histogram(self, role: str, measured: Value, ulps: Value) -> None:
+        # Rounded up, so that an error a hair above an edge stays above it in f32.
+        single = (ulps * (1 + 2.0**-24 - 2.0**-44)).to("f32")
         for slot, edge in enumerate(HISTOGRAM_EDGES):
-            self.builder.tally("count", f"{role}.above.{slot}", measured & (ulps > edge))
+            self.builder.tally("count", f"{role}.above.{slot}", measured & (single > edge))
 
     def judge_floats(self, reference: Ball, scale: Value) -> None:
         size = abs(reference.value)
@@ -256,6 +276,15 @@ class Scorer:
         near_tie = right & (low < high)
         with builder.when(near_tie):
             self.mark("near_tie", near_tie)
+            if role == ROLES[0]:
+                # Under a tolerance below half an ULP, the side of the tie decides the verdict.
+                pivotal = [
+                    error - allowed > reference.error
+                    for allowed in self.allowances(reference, scale)
+                ]
+                self.mark("pivotal", reduce(operator.or_, pivotal))
+                for number, test in enumerate(pivotal):
+                    builder.tally("count", f"pivotal.{number}", test)
         finite = narrow.is_finite() & reference.value.is_finite()
 
         def outside_the_figures() -> list[Value]:

@@ -11,7 +11,7 @@ from ulpgate.backends import Launch, Runner, launch
 from ulpgate.case import Case
 from ulpgate.functions import given_results
 from ulpgate.inputs.blocks import Blocks
-from ulpgate.tallies import Tallies
+from ulpgate.tallies import Excusal, Tallies
 
 # Told how many more values have been run, often and sometimes with 0. It may raise to cancel.
 Advance = Callable[[int], None]
@@ -101,6 +101,11 @@ class Sweep:
     blocks: Blocks
     tallies: Tallies
     settled: list[Settled] = field(default_factory=list)
+
+    def excusal(self) -> Excusal:
+        case = self.engine.case
+        by_count = len(case.variables) > 1 or bool(case.lengths)
+        return Excusal(self.tallies, self.blocks.cells, self.engine.spec.rules, by_count)
 
     def inspect(self, chosen: Array, outputs: Sequence[str]) -> dict[str, Array]:
         """Per-element outputs of some blocks, given in ascending order, as finally judged."""

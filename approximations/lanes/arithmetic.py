@@ -162,7 +162,9 @@ def _nearest(op: str, target: Format, operands: list[Value]) -> Value:
         numbers = list(OPERATIONS).index(op), list(FORMATS).index(target.name)
         return builder.lazily(
             doubtful & inexact,
-            lambda: [builder.call(SETTLE, *map(builder.const, numbers), operands[0], last).to("f32")],
+            lambda: [
+                builder.call(SETTLE, *map(builder.const, numbers), operands[0], last).to("f32")
+            ],
             [high if inexact.holds(True) and op != "logaddexp" else rounded(value, target)],
         )
 

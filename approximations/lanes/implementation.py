@@ -1,39 +1,61 @@
 """An implementation's graph as lane code."""
 
+import math
 import operator
 from functools import reduce
 from typing import NamedTuple
 
 from approximations.graph import Graph, Node
 from approximations.lanes.arithmetic import Arithmetic, ideal, overflowed
-from approximations.lanes.program import Builder, Program, Value
+from approximations.lanes.program import Builder, Program, Type, Value
 from approximations.lanes.rounding import carrier, converted, flushed, rounded
 from approximations.lanes.walker import Loader, Walker
 from approximations.lowering import constant_overflows
 from approximations.operations import OPERATIONS, REDUCTION_STEP
 
+_KEEPS_NON_FINITE = frozenset({"add", "sub", "mul", "fma", "neg", "abs"})
+# Operations with no pole and no input outside their domain.
+_TOTAL = _KEEPS_NON_FINITE | {"cast", "store", "exp", "expm1", "tanh", "erf", "min", "max", "where"}
+
 
 class Computed(NamedTuple):
-    """A value, and whether any operation behind it overflowed."""
+    """A value, and whether any operation behind it overflowed.
+
+    `absorbed` is set where only an overflow can make the value infinite or NaN. It marks the
+    overflows that no longer show in the value, so a chain of products needs one test at its end.
+    """
 
     value: Value
     overflow: Value
+    absorbed: Value | None = None
+
+
+def require(builder: Builder, *definitions: str) -> None:
+    """Put source that a `call` relies on into the program's preamble, once."""
+    for definition in definitions:
+        if definition not in builder.preamble:
+            builder.preamble += definition
 
 
 class Rounded:
     """The algebra in which every operation rounds."""
 
-    def __init__(self, builder: Builder, graph: Graph, arithmetic: Arithmetic) -> None:
+    def __init__(
+        self, builder: Builder, graph: Graph, arithmetic: Arithmetic, finite_inputs: bool = False
+    ) -> None:
         self.graph, self._builder, self._arithmetic = graph, builder, arithmetic
+        self._finite_inputs = finite_inputs
 
     def variable(self, node: Node, value: Value) -> Computed:
-        return Computed(value, self._builder.const(False, "bool"))
+        never = self._builder.const(False, "bool")
+        return Computed(value, never, never if self._finite_inputs else None)
 
     def apply(self, node: Node, operands: list[Computed]) -> Computed:
         target, options = node.format, self.graph.options
         if node.op == "constant":
             value = self._builder.const(node.value, carrier(target))  # type: ignore[arg-type]
-            return Computed(value, self._builder.const(constant_overflows(node), "bool"))
+            overflow = self._builder.const(constant_overflows(node), "bool")
+            return Computed(value, overflow, overflow if math.isfinite(node.value) else None)
         values = [operand.value for operand in operands]
         op, can_overflow = REDUCTION_STEP.get(node.op, node.op), False
         if op in ("cast", "store"):
@@ -44,20 +66,29 @@ class Rounded:
             value = (
                 values[0] if unchanged and not saturate else converted(values[0], target, saturate)
             )
+        elif function := node.function:
+            require(self._builder, *function.definitions)
+            returns: Type = "i64" if function.gives_integer else "f64"
+            values, can_overflow = [self._builder.call(function.name, *values, type=returns)], True
+            value = converted(values[0], target, options.saturate)
         elif op == "divide_by_length" and not target.is_integer:
             value = rounded(values[0].to("f64") / float(values[1].attr), target)
         else:
             op = op.replace("divide_by_length", "div")
             can_overflow = op in OPERATIONS and OPERATIONS[op].can_overflow
             value = self._arithmetic(op, target, values, options)
-        flags = [operand.overflow for operand in operands]
-        if can_overflow and not target.is_integer:
-            flags.append(overflowed(op, target, values, value))
-        value = flushed(value, target) if self.graph.flushes(node) else value
-        return Computed(value, reduce(operator.or_, flags))
+        overflow = reduce(operator.or_, [operand.overflow for operand in operands])
+        absorbed = [item.absorbed for item in operands if item.absorbed is not None]
+        can_overflow &= not target.is_integer
+        result = flushed(value, target) if self.graph.flushes(node) else value
+        if len(absorbed) < len(operands) or target.is_integer or op not in _TOTAL:
+            own = [overflowed(op, target, values, value)] if can_overflow else []
+            return Computed(result, reduce(operator.or_, own, overflow))
+        hidden = reduce(operator.or_, absorbed) if op in _KEEPS_NON_FINITE else overflow
+        return Computed(result, hidden | ~value.is_finite() if can_overflow else overflow, hidden)
 
     def pack(self, node: Node, item: Computed) -> list[Value]:
-        return list(item)
+        return [item.value, item.overflow]
 
     def unpack(self, node: Node, values: list[Value]) -> Computed:
         return Computed(*values)

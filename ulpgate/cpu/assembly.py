@@ -87,17 +87,23 @@ class Assembly:
         return self.let(f"add {self.vector(scalar)} {start}, {self.steps(scalar)}")
 
     def mask_of(self, flags: str, bits: int) -> Mask:
-        return Mask(self.let(f"sext {self.vector('i1')} {flags} to {self.vector(f'i{bits}')}"), bits)
+        return Mask(
+            self.let(f"sext {self.vector('i1')} {flags} to {self.vector(f'i{bits}')}"), bits
+        )
 
     def resized(self, mask: Mask, bits: int) -> str:
         if mask.bits == bits:
             return mask.text
         source, target = self.vector(f"i{mask.bits}"), self.vector(f"i{bits}")
-        return self.let(f"{'sext' if bits > mask.bits else 'trunc'} {source} {mask.text} to {target}")
+        return self.let(
+            f"{'sext' if bits > mask.bits else 'trunc'} {source} {mask.text} to {target}"
+        )
 
     def flags(self, mask: Mask, bits: int) -> str:
         """The mask as i1, for choosing between values that are `bits` wide."""
-        return self.let(f"icmp slt {self.vector(f'i{bits}')} {self.resized(mask, bits)}, zeroinitializer")
+        return self.let(
+            f"icmp slt {self.vector(f'i{bits}')} {self.resized(mask, bits)}, zeroinitializer"
+        )
 
     def combined(self, op: str, a: Mask, b: Mask, bits: int) -> Mask:
         operands = f"{self.resized(a, bits)}, {self.resized(b, bits)}"
@@ -108,9 +114,13 @@ class Assembly:
         while count * mask.bits > 256:
             kind, count = f"<{count} x i{mask.bits}>", count // 2
             low, high = (
-                self.let(f"shufflevector {kind} {text}, {kind} poison, <{count} x i32> {self.steps('i32', half)}")
+                self.let(
+                    f"shufflevector {kind} {text}, {kind} poison, <{count} x i32> {self.steps('i32', half)}"
+                )
                 for half in (range(count), range(count, 2 * count))
             )
             text = self.let(f"or <{count} x i{mask.bits}> {low}, {high}")
         signs = self.let(f"icmp slt <{count} x i{mask.bits}> {text}, zeroinitializer")
-        return self.let(f"icmp ne i{count} {self.let(f'bitcast <{count} x i1> {signs} to i{count}')}, 0")
+        return self.let(
+            f"icmp ne i{count} {self.let(f'bitcast <{count} x i1> {signs} to i{count}')}, 0"
+        )

@@ -49,7 +49,9 @@ class _Emitter(Assembly):
             self.lines.append(f"{pointer} = load ptr, ptr {address}")
         self.lines += [f"{pointer} = alloca {kind}" for pointer, kind in self.tallies.values()]
         blocks = self.open_loop("%block", "%blocks", 1)
-        self.lines += [f"store {kind} zeroinitializer, ptr {at}" for at, kind in self.tallies.values()]
+        self.lines += [
+            f"store {kind} zeroinitializer, ptr {at}" for at, kind in self.tallies.values()
+        ]
         self.body(self.program.body)
         self.write_tallies()
         self.close_loop(blocks)
@@ -115,7 +117,10 @@ class _Emitter(Assembly):
             self.active = self.combined("and", outer, self.mask(test), self.mask(test).bits)
         taken = self.any_lane(self.active) if test.shape else self.use(test, False)
         wide = any(result.shape for result in value.results)
-        widths = [self.narrowest([test, item]) if item.type == "bool" and wide else 0 for item in value.args[1:]]
+        widths = [
+            self.narrowest([test, item]) if item.type == "bool" and wide else 0
+            for item in value.args[1:]
+        ]
 
         def text(item: Value, bits: int) -> str:
             return self.resized(self.mask(item, bits), bits) if bits else self.use(item, wide)
@@ -124,12 +129,16 @@ class _Emitter(Assembly):
         before, after = self.label, self.open_branch(taken)
         self.body(value.body)
         merges = []
-        for result, item, default, bits in zip(value.results, value.yields, defaults, widths, strict=True):
+        for result, item, default, bits in zip(
+            value.results, value.yields, defaults, widths, strict=True
+        ):
             kind = self.vector(f"i{bits}") if bits else self.kind(result.type, wide)
             chosen = text(item, bits)
             if test.shape:
                 flags = self.flags(self.mask(test), bits or _bits(result.type))
-                chosen = self.let(f"select {self.vector('i1')} {flags}, {kind} {chosen}, {kind} {default}")
+                chosen = self.let(
+                    f"select {self.vector('i1')} {flags}, {kind} {chosen}, {kind} {default}"
+                )
             name = self.names[result.number] = f"%{self.fresh()}"
             self.masks[result.number] = Mask(name, bits)
             merges.append(f"{name} = phi {kind} [{chosen}, %{self.label}], [{default}, %{before}]")
@@ -141,11 +150,15 @@ class _Emitter(Assembly):
         (pointer, kind), operand = self.tallies[value.attr], value.args[0]
         old = self.let(f"load {kind}, ptr {pointer}")
         if value.op == "count":
-            new = self.let(f"sub {kind} {old}, {self.combined('and', self.active, self.mask(operand), 32).text}")
+            new = self.let(
+                f"sub {kind} {old}, {self.combined('and', self.active, self.mask(operand), 32).text}"
+            )
         else:
             words = self.vector("i64")
             bits = Mask(self.let(f"bitcast {kind} {self.use(operand, True)} to {words}"), 64)
-            kept = self.let(f"bitcast {words} {self.combined('and', bits, self.active, 64).text} to {kind}")
+            kept = self.let(
+                f"bitcast {words} {self.combined('and', bits, self.active, 64).text} to {kind}"
+            )
             if value.op == "sum":
                 new = self.let(f"fadd {kind} {old}, {kept}")
             else:
@@ -162,7 +175,9 @@ class _Emitter(Assembly):
                 count = self.let(self.intrinsic(f"{fold}.add.v{self.lanes}i32", "i32", lanes))
                 total = f"sitofp i32 {count} to double"
             elif self.program.tallies[name] == "sum":
-                total = self.intrinsic(f"{fold}.fadd.v{self.lanes}f64", "double", ("double", "0.0"), lanes)
+                total = self.intrinsic(
+                    f"{fold}.fadd.v{self.lanes}f64", "double", ("double", "0.0"), lanes
+                )
             else:
                 total = self.intrinsic(f"{fold}.fmax.v{self.lanes}f64", "double", lanes)
                 total = total.replace("call", "call nnan nsz")
@@ -187,7 +202,9 @@ class _Emitter(Assembly):
             # Machines lack masked stores of bytes. Buffers have a vector's slack at their end.
             old = self.let(f"load {kind}, ptr {pointer}, align 1")
             ones = self.let(f"and {kind} {self.resized(self.mask(value.args[1]), 8)}, splat (i8 1)")
-            new = self.let(f"select {self.vector('i1')} {self.flags(self.active, 8)}, {kind} {ones}, {kind} {old}")
+            new = self.let(
+                f"select {self.vector('i1')} {self.flags(self.active, 8)}, {kind} {ones}, {kind} {old}"
+            )
             self.lines.append(f"store {kind} {new}, ptr {pointer}, align 1")
             return
         typed = (kind, self.use(value.args[1], True)), ("ptr", pointer), *self.lanes_on(value.type)
@@ -220,7 +237,9 @@ class _Emitter(Assembly):
         bits = self.let(f"bitcast {self.vector('i1')} {self.flags(self.active, 32)} to {word}")
         bits, lane = self.let(f"zext {word} {bits} to i64"), f"%{self.fresh()}"
         loop = self.open_loop(lane, str(self.lanes), 1)
-        after = self.open_branch(self.let(f"trunc i64 {self.let(f'lshr i64 {bits}, {lane}')} to i1"))
+        after = self.open_branch(
+            self.let(f"trunc i64 {self.let(f'lshr i64 {bits}, {lane}')} to i1")
+        )
         *sources, target = [self.let(f"getelementptr double, ptr {at}, i64 {lane}") for at in slots]
         typed = [("double", self.let(f"load double, ptr {source}")) for source in sources]
         result = self.let(self.intrinsic(value.attr, "double", *typed))
@@ -247,7 +266,11 @@ class _Emitter(Assembly):
         first, wide = value.args[0], value.shape == Shape.VARYING
         kind = self.kind(value.type, wide)
         if value.op == "select":
-            test = f"{self.vector('i1')} {self.flags(self.mask(first), _bits(value.type))}" if first.shape else f"i1 {self.use(first, False)}"
+            test = (
+                f"{self.vector('i1')} {self.flags(self.mask(first), _bits(value.type))}"
+                if first.shape
+                else f"i1 {self.use(first, False)}"
+            )
             a, b = (self.use(arg, wide) for arg in value.args[1:])
             return self.let(f"select {test}, {kind} {a}, {kind} {b}")
         if value.op == "half":

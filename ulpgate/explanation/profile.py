@@ -14,8 +14,19 @@ from ulpgate.tallies import Tallies
 _BINS = {1: 512, 2: 64}  # along each axis, by the number of axes
 
 
-class ProfileBuilder:
+def bin_numbers(ordinals: Array, spans: list[tuple[int, int]]) -> Array:
     """Bins are even in ordinals, which for floats is close to a logarithmic scale."""
+    bins = np.zeros(len(ordinals), np.int64)
+    for column, (first, last) in zip(ordinals.T, spans, strict=True):
+        count = _BINS[len(spans)]
+        step = max(1, 2.0 ** math.ceil(math.log2((int(last) - int(first) + 1) / count)))
+        place = (column.astype(np.float64) - float(first)) // step
+        bins = bins * count + place.clip(0, count - 1).astype(np.int64)
+    return bins
+
+
+class ProfileBuilder:
+    """Merges the tallies of every batch, by bin."""
 
     def __init__(self, case: Case) -> None:
         self._case = case
@@ -31,18 +42,10 @@ class ProfileBuilder:
         blocks, size = sweep.blocks, len(self._inputs)
         columns = [blocks.variables.index(name) for name in self._axes]
         lows, highs = blocks.lows[:, columns], blocks.highs[:, columns]
-        bins = np.zeros(len(blocks), np.int64)
-        for axis, name in enumerate(self._axes):
-            ends = (
-                (lows[:, axis].min(), highs[:, axis].max())
-                if self._case.points
-                else self._case.spans[name]
-            )
-            step = 2.0 ** math.ceil(
-                math.log2((int(ends[1]) - int(ends[0]) + 1) / self._shape[axis])
-            )
-            place = (lows[:, axis].astype(np.float64) - float(ends[0])) // max(step, 1)
-            bins = bins * self._shape[axis] + place.clip(0, self._shape[axis] - 1).astype(np.int64)
+        spans = [self._case.spans[name] for name in self._axes]
+        if self._case.points:
+            spans = list(zip(lows.min(axis=0), highs.max(axis=0), strict=True))
+        bins = bin_numbers(lows, spans)
         np.minimum.at(self._lows, bins, lows)
         np.maximum.at(self._highs, bins, highs)
         np.add.at(self._inputs, bins, blocks.counts * self._case.width - sweep.tallies["excluded"])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from flint import arb, arb_poly, arb_series, ctx
+from flint import arb, arb_poly, arb_series, ctx, fmpq
 
 from approximations import reals
 from approximations.exact import constant_value
@@ -16,7 +16,7 @@ from approximations.operations import COMPARISONS, EXTREMA, LOGIC, TO_WHOLE
 from ulpgate.reference.pointwise import FAR
 
 DEGREE = 10
-# A piece is: centre, 1/radius, bound (negative where there is no piece), then the coefficients.
+# A piece is a, b, a bound (negative where there is no piece), then coefficients in t = a + b*x.
 PIECE_WIDTH = 3 + DEGREE + 1
 _BITS = 512
 _TARGET = 2.0**-42
@@ -194,6 +194,8 @@ def piece(graph: Graph, low: float, high: float, output: Format) -> Array | None
             values.append(_evaluate(node, variable, [values[arg] for arg in node.args]))
         result = values[-1]
         row = np.zeros(PIECE_WIDTH)
+        if type(result) is fmpq and reals.real(reals.to_double(result)) == result:
+            result = reals.to_double(result)
         if type(result) is float:
             row[3] = result
             return row
@@ -206,10 +208,13 @@ def piece(graph: Graph, low: float, high: float, output: Format) -> Array | None
         size = sum(map(abs, terms), arb(0))
         # Horner's rule in fp64, with the coefficients' own rounding, loses less than 2**-48.
         bound = model.remainder + sum(term.rad() for term in terms) + size * 2.0**-48
+        bend = sum(map(abs, terms[2:]), arb(0))
+        if bend < size * 2.0**-52:
+            terms, bound = terms[:2], bound + bend  # a line is quicker to evaluate
         if not (bound < least * _TARGET or bound < output.least_normal * _TARGET):
             return None
-        row[:3] = centre, 1 / radius, float(bound.upper()) + 2.0**-900
-        row[3 : 3 + len(terms)] = [
-            float((term / arb(used) ** power).mid()) for power, term in enumerate(terms)
-        ]
+        row[:3] = -centre / radius, 1 / radius, float(bound.upper()) + 2.0**-900
+        for power, term in enumerate(terms):
+            # Programs take a zero square term to mean a line.
+            row[3 + power] = float((term / arb(used) ** power).mid()) or (power == 2) * 2.0**-1000
     return row

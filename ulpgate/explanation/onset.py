@@ -1,0 +1,136 @@
+"""Where each family of rows starts to fail, in the user's terms."""
+
+import math
+from itertools import groupby
+
+import numpy as np
+
+from approximations.formats import Array
+from ulpgate.reference.pointwise import Inputs
+from ulpgate.report import Family, FamilyLevel, Result
+from ulpgate.search import families
+from ulpgate.search.rows import Cell
+from ulpgate.sweep import Sweep
+
+_SYMPTOMS = {
+    "negative": "goes negative",
+    "nan": "goes NaN",
+    "overflow": "overflows",
+    "vanished": "vanishes to zero",
+}
+
+
+def family_reports(sweep: Sweep, cells: list[Cell]) -> list[Family]:
+    """Failing families come first, the mildest onset leading."""
+    of_block = sweep.blocks.cells
+    tallies = sweep.tallies.grouped(of_block, len(cells))
+    regressions = np.bincount(of_block, sweep.excusal().regressions(), len(cells))
+    rows, has_baseline = (
+        np.bincount(of_block, sweep.blocks.counts),
+        len(sweep.engine.case.sides) == 2,
+    )
+    reports = []
+    for family in families.FAMILIES:
+        own = sorted(
+            (at for at, cell in enumerate(cells) if cell.family == family),
+            key=lambda at: cells[at].level,
+        )
+        if not own:
+            continue
+        levels, failing = np.array([cells[at].level for at in own]), regressions[own] > 0
+        onset, clauses = None, dict[str, list[str]]()
+        if failing.any():
+            onset, where = _onset(family, levels, failing)
+            for symptom, verb in _SYMPTOMS.items():
+                if (shown := failing & (tallies[f"candidate.{symptom}"][own] > 0)).any():
+                    clauses.setdefault(_onset(family, levels, shown)[1], []).append(verb)
+            clauses = {where: clauses.pop(where, ["breaks the tolerance"]), **clauses}
+        told = "; it ".join(f"{' or '.join(verbs)} {where}" for where, verbs in clauses.items())
+        by_level = [
+            FamilyLevel(
+                level=cells[at].level,
+                rows=rows[at],
+                violations=tallies.violations("candidate")[at],
+                regressions=regressions[at],
+                max_ulp=tallies["candidate.max_ulp"][at],
+                baseline_max_ulp=tallies["baseline.max_ulp"][at] if has_baseline else None,
+            )
+            for at in own
+        ]
+        summary = (
+            f"On {family.rows} the result {told}." if told else f"No regression on {family.rows}."
+        )
+        reports.append(
+            Family(
+                name=family.name,
+                parameter=family.parameter,
+                failing=bool(told),
+                onset=onset,
+                summary=summary,
+                levels=by_level,
+            )
+        )
+    return sorted(
+        reports,
+        key=lambda report: (
+            not report.failing,
+            report.name != "offset",
+            abs(math.log(report.onset or 1)),
+        ),
+    )
+
+
+def _onset(family: families.Family, levels: Array, failing: Array) -> tuple[float, str]:
+    """The failing level nearest to everyday data, and a clause that says where the failures are."""
+    everyday = (
+        int(np.abs(np.log(levels + 1e-300)).argmin()) if family.parameter == "magnitude" else 0
+    )
+    members = np.flatnonzero(failing)
+    if failing.all():
+        return float(levels[everyday]), f"at every {family.parameter} tried"
+    if failing[everyday] and everyday:
+        return float(levels[everyday]), f"even where {family.at(levels[everyday])}"
+    above, below = members[members >= everyday], members[members < everyday]
+    clauses = [f"once {family.at(levels[above[0]])}"] if len(above) else []
+    clauses += [f"where {family.at(levels[below[-1]])} or less"] if len(below) else []
+    return float(levels[above[0] if len(above) else below[-1]]), ", and ".join(clauses)
+
+
+def describe_row(inputs: Inputs, cell: Cell | None) -> str:
+    parts = []
+    for name, row in inputs.items():
+        with np.errstate(all="ignore"):
+            values = row.astype(np.float64)
+            spread = f"from {values.min():.6g} to {values.max():.6g}, mean {values.mean():.6g}, spread {values.std():.3g}"
+        same = values.min() == values.max()
+        parts.append(
+            f"{name} = {values:.6g}"
+            if not row.ndim
+            else f"{name}: {row.size:,} values {f'of {values.min():.6g}' if same else spread}"
+        )
+    return f"{f'a row of the {cell.family.name} family' if cell else 'a given row'} ({'; '.join(parts)})"
+
+
+def note_onset_lengths(results: list[Result]) -> None:
+    """Where several lengths were tried, says from which one on each family fails."""
+    for _, group in groupby(
+        results, lambda result: (result.approximation, result.name, result.dtype)
+    ):
+        tried = sorted(
+            (result.length, at, result)
+            for at, result in enumerate(group)
+            if isinstance(result.length, int)
+        )
+        first_failure: dict[str, int] = {}
+        for length, _, result in tried if len(tried) > 1 else []:
+            for family in result.families:
+                if family.failing:
+                    family.onset_length = first_failure.setdefault(family.name, length)
+            later = [
+                family for family in result.families if (family.onset_length or 0) > tried[0][0]
+            ]
+            for family in later:
+                family.summary += f" Of the lengths tried, it starts at {family.onset_length:,}."
+            if later:
+                starts = ", ".join(f"{family.name} at {family.onset_length:,}" for family in later)
+                result.summary += f" These families fail only from some length on: {starts}."

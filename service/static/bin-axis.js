@@ -1,0 +1,127 @@
+// A profile's bins are even in representable values, so bin i is drawn from i to i + 1 and the
+// ticks are round inputs, placed where they fall.
+
+import { count, errorSize, interval, short, toNumber } from "./numbers.js";
+import { plain } from "./plot.js";
+import { rolesOf } from "./vocabulary.js";
+
+/** Round values between two ends, the ones most worth a label first. */
+function roundValues(low, high) {
+  const roundness = (power) => [10, 5, 2, 1].findIndex((step) => power % step === 0);
+  const powers = Array.from({ length: 84 }, (_, index) => index - 45);
+  powers.sort((a, b) => roundness(a) - roundness(b) || Math.abs(a) - Math.abs(b));
+  const multiples = (digit) =>
+    powers.flatMap((power) => [Number(`${digit}e${power}`), -Number(`${digit}e${power}`)]);
+  const unit = 10 ** Math.floor(Math.log10(high - low));
+  const even = [1, 0.5, 0.1].flatMap((part) =>
+    Array.from({ length: 12 / part }, (_, index) =>
+      Number(((Math.floor(low / unit) + index * part) * unit).toPrecision(12)),
+    ),
+  );
+  return [0, ...[1, 5, 2].flatMap(multiples), ...even, low].filter(
+    (value) => value >= low && value <= high,
+  );
+}
+
+export class BinAxis {
+  constructor(profile, axis) {
+    this.name = profile.variables[axis];
+    this.spans = []; // [lo, hi] as the API spelled them
+    for (const { index, lo, hi } of profile.bins) {
+      const span = (this.spans[index[axis]] ??= [lo[axis], hi[axis]]);
+      if (toNumber(lo[axis]) < toNumber(span[0])) span[0] = lo[axis];
+      if (toNumber(hi[axis]) > toNumber(span[1])) span[1] = hi[axis];
+    }
+    this.size = this.spans.length;
+    this.edges = this.spans.map((span) => span.map(toNumber));
+  }
+
+  positionOf(value) {
+    const found = this.edges.findIndex(([, high]) => high >= value);
+    if (found < 0) return this.size;
+    const [low, high] = this.edges[found];
+    if (value < low) return found;
+    return found + (high > low && high - low < Infinity ? (value - low) / (high - low) : 0.5);
+  }
+
+  /** The inputs of the bins that two positions touch. */
+  rangeBetween(positions) {
+    const bins = positions.map((position) =>
+      Math.min(Math.max(Math.floor(position), 0), this.size - 1),
+    );
+    return [this.spans[Math.min(...bins)][0], this.spans[Math.max(...bins)][1]];
+  }
+
+  /** Plotly's settings for an axis with room for about `labels` labels. */
+  layout(labels) {
+    const finite = this.edges.flat().filter(Number.isFinite);
+    const ticks = new Map();
+    for (const value of roundValues(Math.min(...finite), Math.max(...finite))) {
+      const position = this.positionOf(value);
+      const isFree = [...ticks.keys()].every(
+        (taken) => Math.abs(taken - position) >= this.size / labels,
+      );
+      if (isFree)
+        ticks.set(
+          position,
+          Math.abs(value) >= 1e5 ? value.toExponential().replace("+", "") : short(value, 9),
+        );
+    }
+    return {
+      title: { text: plain(this.name), standoff: 6 },
+      range: [0, this.size],
+      tickvals: [...ticks.keys()],
+      ticktext: [...ticks.values()],
+      tickangle: 0,
+      ticks: "outside",
+      ticklen: 3,
+      showline: true,
+    };
+  }
+}
+
+/** [start, length] of each run of consecutive numbers in an ascending list. */
+export function runsOf(indices) {
+  const runs = [];
+  for (const index of indices) {
+    const last = runs.at(-1);
+    if (last && last[0] + last[1] === index) last[1] += 1;
+    else runs.push([index, 1]);
+  }
+  return runs;
+}
+
+/** A maximum covers finite results only, so a bin with none must not be drawn as error-free. */
+export function hasFiniteError(bin, role) {
+  const { max_ulp: maxUlp, overflow, nan } = bin[role];
+  return toNumber(maxUlp) > 0 || overflow + nan + bin.undefined + bin.undecided < bin.inputs;
+}
+
+export function binText(bin, variables) {
+  const counts = (pairs) =>
+    pairs.filter(([value]) => value).map(([value, noun]) => `${count(value)} ${noun}`);
+  const side = (role) => {
+    const { max_ulp: maxUlp, max_abs_error: maxAbs, violations, overflow, nan } = bin[role];
+    const size = hasFiniteError(bin, role)
+      ? `${errorSize(maxUlp)} ULP, ${short(maxAbs, 3)} absolute`
+      : "no finite error";
+    const marks = counts([
+      [violations, "violating"],
+      [overflow, "overflowing"],
+      [nan, "NaN"],
+    ]);
+    return `<b>${role}</b> ${size}${marks.length ? `<br>  ${marks.join(", ")}` : ""}`;
+  };
+  return [
+    ...variables.map((name, axis) =>
+      plain(`${name} in ${interval(bin.lo[axis], bin.hi[axis], 6)}`),
+    ),
+    counts([
+      [bin.inputs, "inputs"],
+      [bin.regressions, "regressing"],
+      [bin.undefined, "undefined"],
+      [bin.undecided, "undecided"],
+    ]).join(", "),
+    ...rolesOf(bin).map(side),
+  ].join("<br>");
+}

@@ -1,0 +1,171 @@
+// Error against input for one variable, over labelled lanes that show where each failure lies.
+
+import { binText, hasFiniteError, runsOf } from "./bin-axis.js";
+import { short, toNumber } from "./numbers.js";
+import { faded, levelLine, logAxis, sideStyle, ULP_FLOOR } from "./plot.js";
+import { PRECISIONS, rolesOf } from "./vocabulary.js";
+
+const LANE_HEIGHT = 17;
+const CURVE_HEIGHT = 270;
+// `shaded` lanes are also tinted across the curves.
+const LANES = [
+  { name: "regression", colour: "unsafe", count: (bin) => bin.regressions },
+  { name: "violation", colour: "candidate", count: (bin) => bin.candidate.violations },
+  { name: "overflow", colour: "overflow", shaded: true, count: (bin) => bin.candidate.overflow },
+  { name: "NaN", colour: "nan", shaded: true, count: (bin) => bin.candidate.nan },
+  { name: "baseline violation", colour: "baseline", count: (bin) => bin.baseline?.violations },
+  {
+    name: "baseline inf/NaN",
+    colour: "baseline",
+    count: (bin) => bin.baseline && bin.baseline.overflow + bin.baseline.nan,
+  },
+  { name: "undefined", colour: "muted", count: (bin) => bin.undefined },
+  { name: "undecided", colour: "muted", count: (bin) => bin.undecided },
+];
+
+/** [label, level] of each term of the tolerance that is a level in this measure. */
+export function toleranceLevels({ tolerance, output_dtype: output }, measure) {
+  const [ulp, rtol, atol] = [tolerance.ulp, tolerance.rtol, tolerance.atol].map(toNumber);
+  if (measure !== "max_ulp") return atol ? [[`tolerance: atol ${short(atol)}`, atol]] : [];
+  // A normal value spans 2^(p-1) to 2^p of its ulps.
+  const least = rtol * 2 ** (PRECISIONS[output] - 1);
+  return [
+    [`tolerance: ${short(ulp)} ULP`, ulp],
+    [`tolerance: rtol ${short(rtol)} (${short(least, 2)}–${short(2 * least, 2)} ULP)`, least],
+  ].filter(([, level]) => level > 0);
+}
+
+/** Each bin is a level step; a bin without a finite error is a gap. */
+function steps(bins, role, measure, floor) {
+  const level = (bin) =>
+    hasFiniteError(bin, role) ? Math.max(toNumber(bin[role][measure]), floor) : null;
+  return {
+    x: bins.flatMap(({ index }) => [index[0], index[0] + 1]),
+    y: bins.flatMap((bin) => [level(bin), level(bin)]),
+  };
+}
+
+function witnessMarks(result, axis, top, colours) {
+  const marks = result.witnesses.map((witness, index) => ({ witness, number: index + 1 }));
+  return {
+    name: "witness",
+    showlegend: marks.length > 0,
+    mode: "markers+text",
+    x: marks.map(({ witness }) => axis.positionOf(toNumber(witness.inputs[axis.name]))),
+    y: marks.map(({ witness }) => Math.max(Math.min(toNumber(witness.ulp_error), top), ULP_FLOOR)),
+    text: marks.map(({ number }) => String(number)),
+    textfont: { color: colours.text, size: 10 },
+    marker: { size: 16, color: colours.card, line: { color: colours.text, width: 1.2 } },
+    cliponaxis: false,
+    hoverinfo: "skip",
+  };
+}
+
+function laneMarks(lanes, colours, binWidth) {
+  const box = ([start, length], placement) => ({
+    type: "rect",
+    x0: start,
+    x1: start + length,
+    layer: "below",
+    ...placement,
+  });
+  return lanes.flatMap((lane, row) => {
+    const colour = colours[lane.colour];
+    const bar = {
+      layer: "above",
+      yref: "y2",
+      y0: row - 0.3,
+      y1: row + 0.3,
+      fillcolor: colour,
+      line: { color: colour, width: 1 },
+    };
+    const shade = {
+      yref: "y domain",
+      y0: 0,
+      y1: 1,
+      fillcolor: faded(colour, 0.14),
+      line: { width: 0 },
+    };
+    // A region is named where the name fits in it.
+    const label = ([, length]) => ({
+      text: length * binWidth > 60 ? lane.name : "",
+      font: { color: colour },
+    });
+    const shades = lane.shaded
+      ? lane.runs.map((run) => box(run, { ...shade, label: label(run) }))
+      : [];
+    return [...lane.runs.map((run) => box(run, bar)), ...shades];
+  });
+}
+
+/** `measure` is `max_ulp` or `max_abs_error`. */
+export function errorCurve(result, axis, measure, colours, width) {
+  const { bins, variables } = result.profile;
+  const isUlp = measure === "max_ulp";
+  const roles = rolesOf(result);
+  const levels = toleranceLevels(result, measure);
+  const values = [
+    ...roles.flatMap((role) => bins.map((bin) => toNumber(bin[role][measure]))),
+    ...levels.map(([, level]) => level),
+  ];
+  const leastShown = Math.min(
+    isUlp ? ULP_FLOOR : 1,
+    ...(isUlp ? levels.map(([, level]) => level) : values.filter(Boolean)),
+  );
+  const floor = 10 ** Math.floor(Math.log10(leastShown));
+  const yaxis = logAxis(isUlp ? "worst error, ULP" : "worst absolute error", values, floor);
+  const lanes = LANES.map((lane) => ({
+    ...lane,
+    runs: runsOf(bins.filter(lane.count).map((bin) => bin.index[0])),
+  })).filter((lane) => lane.runs.length);
+  const lanesHeight = lanes.length && LANE_HEIGHT * (lanes.length + 0.5);
+  const share = lanesHeight / (lanesHeight + CURVE_HEIGHT);
+  const hover = {
+    x: bins.map((bin) => bin.index[0] + 0.5),
+    y: bins.map((bin) => Math.max(toNumber(bin.candidate[measure]), floor)),
+    hovertext: bins.map((bin) => binText(bin, variables)),
+    hoverinfo: "text",
+    mode: "markers",
+    marker: { opacity: 0 },
+    showlegend: false,
+  };
+  const laneLabel = ({ name }) => (width < 500 ? name.replace("baseline", "base.") : name);
+  return {
+    data: [
+      ...roles.map((role) => ({
+        ...steps(bins, role, measure, floor),
+        ...sideStyle(role, colours),
+        mode: "lines",
+        hoverinfo: "skip",
+      })),
+      ...levels.map(([name, level]) => levelLine(name, level, [0, axis.size], colours)),
+      ...(isUlp ? [witnessMarks(result, axis, 10 ** yaxis.range[1], colours)] : []),
+      hover,
+      // Plotly draws an axis only if a trace uses it.
+      { x: [], y: [], yaxis: "y2", showlegend: false },
+    ],
+    layout: {
+      height: CURVE_HEIGHT + lanesHeight + 85,
+      showlegend: true,
+      hovermode: "x unified",
+
+      selectdirection: "h",
+      shapes: laneMarks(lanes, colours, (width - 130) / axis.size),
+      xaxis: {
+        ...axis.layout(width / 70),
+        anchor: "y2",
+        unifiedhovertitle: { text: " " },
+        spikecolor: colours.muted,
+        spikethickness: 1,
+      },
+      yaxis: { ...yaxis, domain: [share + 0.01, 1] },
+      yaxis2: {
+        domain: [0, Math.max(share, 0.001)],
+        range: [lanes.length - 0.3, -0.7],
+        tickvals: lanes.map((lane, row) => row),
+        ticktext: lanes.map(laneLabel),
+        fixedrange: true,
+      },
+    },
+  };
+}

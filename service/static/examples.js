@@ -1,0 +1,32 @@
+// Requests to start from. Each is quick.
+
+export const EXAMPLES = {
+  "log(1 + x) for log1p": {
+    baseline: "log1p(x)",
+    candidate: "log(1 + x)",
+    dtype: ["fp16", "bf16"],
+  },
+  "Softplus that overflows": {
+    baseline: "max(x, 0) + log1p(exp(-abs(x)))",
+    candidate: "log1p(exp(x))",
+    dtype: ["fp16"],
+    repair: true,
+  },
+  "tanh through exp": {
+    baseline: "tanh(x)",
+    candidate: "t = exp(2*x)\n(t - 1)/(t + 1)",
+    dtype: ["fp16"],
+  },
+  "Naive hypot, two variables": {
+    baseline: "hypot(x, y)",
+    candidate: "sqrt(x*x + y*y)",
+    dtype: ["bf16"],
+    samples: 1000000,
+  },
+  "One-pass variance, rows": {
+    baseline: "d = x - mean(x)\nmean(d*d)",
+    candidate: "mean(x*x) - mean(x)*mean(x)",
+    dtype: ["fp32"],
+    length: 64,
+  },
+};

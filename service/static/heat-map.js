@@ -1,0 +1,106 @@
+// One side's error over two variables. Failures are hatched, so they show without colour.
+
+import { binText, hasFiniteError, runsOf } from "./bin-axis.js";
+import { toNumber } from "./numbers.js";
+import { faded, logAxis, ULP_FLOOR } from "./plot.js";
+import { rolesOf } from "./vocabulary.js";
+
+// A bin takes the first of these that it has.
+const MARKS = [
+  { name: "NaN", shape: "x", colour: "nan", count: (bin, role) => bin[role].nan },
+  { name: "overflow", shape: "/", colour: "overflow", count: (bin, role) => bin[role].overflow },
+  {
+    name: "over tolerance",
+    shape: ".",
+    colour: "unsafe",
+    count: (bin, role) => bin[role].violations,
+  },
+  { name: "undecided", shape: "|", colour: "muted", count: (bin) => bin.undecided },
+  { name: "undefined", shape: "-", colour: "muted", count: (bin) => bin.undefined === bin.inputs },
+];
+
+function hatching(bins, role, colours) {
+  const marked = Map.groupBy(bins, (bin) => MARKS.find((mark) => mark.count(bin, role)));
+  return MARKS.filter((mark) => marked.has(mark)).map((mark) => {
+    const rows = [...Map.groupBy(marked.get(mark), (bin) => bin.index[1])];
+    const runs = rows.flatMap(([row, own]) =>
+      runsOf(own.map((bin) => bin.index[0])).map((run) => [row, ...run]),
+    );
+    const colour = colours[mark.colour];
+    // Violations lie on the darkest boxes, where only a light mark shows.
+    const inks =
+      mark.shape === "."
+        ? { fgcolor: colours.card, bgcolor: faded(colour, 0.6), solidity: 0.12 }
+        : { fgcolor: colour, bgcolor: faded(colour, 0.18) };
+    const pattern = { shape: mark.shape, fgopacity: 1, size: 6, solidity: 0.25, ...inks };
+    return {
+      type: "bar",
+      orientation: "h",
+      name: mark.name,
+      y: runs.map(([row]) => row + 0.5),
+      base: runs.map(([, start]) => start),
+      x: runs.map(([, , length]) => length),
+      width: 1,
+      marker: { pattern, line: { width: 0 } },
+      hoverinfo: "skip",
+    };
+  });
+}
+
+export function heatMap({ profile: { bins, variables } }, [across, up], role, colours, width) {
+  // Both sides share a scale, so that they can be compared.
+  const errors = bins.flatMap((bin) => rolesOf(bin).map((role) => toNumber(bin[role].max_ulp)));
+  const scale = logAxis("ULP", errors, ULP_FLOOR);
+  const grid = () => Array.from({ length: up.size }, () => Array(across.size).fill(null));
+  const [z, hovertext] = [grid(), grid()];
+  for (const bin of bins) {
+    const [column, row] = bin.index;
+    hovertext[row][column] = binText(bin, variables);
+    if (hasFiniteError(bin, role))
+      z[row][column] = Math.log10(Math.max(toNumber(bin[role].max_ulp), ULP_FLOOR));
+  }
+  const map = {
+    type: "heatmap",
+    name: role,
+    z,
+    hovertext,
+    hoverinfo: "text",
+    x0: 0.5,
+    y0: 0.5,
+    zmin: scale.range[0],
+    zmax: scale.range[1],
+    colorscale: [
+      [0, faded(colours.candidate, 0.06)],
+      [1, colours.candidate],
+    ],
+    colorbar: {
+      title: { text: "ULP" },
+      thickness: 10,
+      outlinewidth: 0,
+      xpad: 4,
+      tickvals: scale.tickvals.map(Math.log10),
+      ticktext: scale.ticktext,
+    },
+  };
+  // Plotly offers box selection only where some trace has points to select.
+  const selectable = {
+    x: [0],
+    y: [0],
+    mode: "markers",
+    marker: { opacity: 0 },
+    hoverinfo: "skip",
+    showlegend: false,
+  };
+  const height = Math.min(width, 500);
+  return {
+    data: [map, ...hatching(bins, role, colours), selectable],
+    layout: {
+      height,
+      margin: { l: 8, r: 8, t: 48, b: 8 },
+      barmode: "overlay",
+      showlegend: true,
+      xaxis: { ...across.layout(width / 80), showgrid: false },
+      yaxis: { ...up.layout(height / 45), showgrid: false },
+    },
+  };
+}

@@ -1,0 +1,125 @@
+// The figures: counts and maxima, the histogram, and special inputs.
+
+import { h, section, table } from "./dom.js";
+import { compactCount, count, errorSize, short, toNumber } from "./numbers.js";
+import { faded, logAxis, plot } from "./plot.js";
+import { rolesOf } from "./vocabulary.js";
+import { inputsText } from "./witness-view.js";
+
+const ROWS = [
+  ["Worst error, ULP", "max_ulp", errorSize],
+  ["Mean error, ULP", "mean_ulp", errorSize],
+  ["Worst absolute error", "max_abs_error", errorSize],
+  ["Worst relative error", "max_rel_error", errorSize],
+  ["Violations", "violations", count],
+  ["Not correctly rounded", "misrounded", count],
+  ["Overflow", "overflow", count],
+  ["NaN", "nan", count],
+  ["Underflow to zero", "underflow", count],
+  ["Missed overflow", "missed_overflow", count],
+  ["Intermediate overflow", "intermediate_overflow", count],
+];
+
+function measuresTable(result) {
+  const roles = rolesOf(result);
+  const value = (figure, show) => (figure === 0 ? h("span.hint", "0") : show(figure));
+  const rows = ROWS.map(([label, key, show]) => [
+    label,
+    ...roles.map((role) => value(result[role][key], show)),
+  ]);
+  const places = roles
+    .map((role) => result[role].worst)
+    .map((worst) => (worst ? inputsText(worst, 6).replaceAll(", ", "\n") : "–"));
+  if (!result.length)
+    rows.splice(1, 0, [
+      h("span.hint", "reached at"),
+      ...places.map((text) => h("span.place", text)),
+    ]);
+  return table("figures", ["", ...roles], rows);
+}
+
+function histogramFigure(result, colours) {
+  const edges = result.candidate.histogram.map((bin) => toNumber(bin.up_to));
+  const edgeText = (edge) => (edge > 1000 ? `2<sup>${short(Math.log2(edge))}</sup>` : short(edge));
+  const labels = edges.map((edge, index) =>
+    edge < Infinity ? `≤${edgeText(edge)}` : `&gt;${edgeText(edges[index - 1])}`,
+  );
+  const data = rolesOf(result).map((role) => {
+    const { histogram, overflow, nan } = result[role];
+    const counts = [...histogram.map((bin) => bin.count), overflow + nan];
+    const pattern = {
+      shape: "/",
+      fgcolor: colours[role],
+      bgcolor: faded(colours[role], 0.25),
+      size: 5,
+      solidity: 0.4,
+    };
+    return {
+      type: "bar",
+      name: role,
+      x: [...labels, "inf,<br>NaN"],
+      y: counts.map((each) => each || null),
+      hovertext: counts.map((each) => `${role}: ${count(each)}`),
+      hoverinfo: "text",
+      marker:
+        role === "candidate"
+          ? { color: colours[role] }
+          : { pattern, line: { color: colours[role], width: 1 } },
+    };
+  });
+  const yaxis = logAxis(
+    result.length ? "output elements" : "inputs",
+    data.flatMap(({ y }) => y),
+  );
+  yaxis.ticktext = yaxis.tickvals.map(compactCount);
+  yaxis.range[0] = -0.3; // so that a count of one has a bar
+  const xaxis = {
+    type: "category",
+    title: { text: "error, ULP", standoff: 6 },
+    tickangle: 0,
+    showline: true,
+  };
+  return { data, layout: { height: 350, showlegend: true, bargap: 0.25, xaxis, yaxis } };
+}
+
+export function measuresSections(result, signal) {
+  const histogram = plot({
+    label: "Histogram of errors",
+    figure: (colours) => histogramFigure(result, colours),
+    signal,
+  });
+  const hint = `Errors cover the finite results${result.exhaustive ? "" : " of a sample, so maxima are lower bounds"}.`;
+  return h(
+    "div.columns",
+    section("Measures", hint, measuresTable(result)),
+    section("Histogram", "Each bar starts where the one before it ends.", histogram.element),
+  );
+}
+
+function pointsTable(points, result) {
+  const roles = rolesOf(result);
+  const row = (point) => [
+    inputsText(point, 9),
+    short(point.reference, 9),
+    ...roles.map((role) => short(point[role], 9)),
+  ];
+  return table("figures.mono", ["input", "reference", ...roles], points.map(row));
+}
+
+export function pointSections(result) {
+  const folded = (title, hint, points) =>
+    points.length > 0 &&
+    h("details.card", h("summary", title), h("p.hint", hint), pointsTable(points, result));
+  return [
+    folded(
+      "Hidden NaNs",
+      "The reference has no value here, yet the candidate returns a number.",
+      result.undefined_examples,
+    ),
+    folded(
+      "Special inputs",
+      "Zeros, infinities and NaN. They are outside the verdict.",
+      result.specials,
+    ),
+  ];
+}

@@ -1,0 +1,125 @@
+// Where the error lies, and the ways to run again on part of the inputs.
+
+import { BinAxis } from "./bin-axis.js";
+import { button, guarded, h, section, toggles } from "./dom.js";
+import { errorCurve } from "./error-curve.js";
+import { rangeInputs } from "./form-fields.js";
+import { heatMap } from "./heat-map.js";
+import { counted, exact, toNumber } from "./numbers.js";
+import { plot } from "./plot.js";
+import { onRanges, run } from "./requests.js";
+
+const FEW_RANGES = 6;
+const MEASURES = { max_ulp: "ULP", max_abs_error: "Absolute" };
+
+function rangeForm(result, axes) {
+  const ranges = axes.map(({ name }) => [
+    name,
+    rangeInputs(result.request.ranges?.[name] ?? [], name),
+  ]);
+  const onsubmit = guarded((event) => {
+    event.preventDefault();
+    return run(
+      onRanges(result, Object.fromEntries(ranges.map(([name, range]) => [name, range.read()]))),
+    );
+  });
+  const rows = ranges.map(([name, { inputs }]) =>
+    h("div.range", inputs[0], "≤", h("code", name), "≤", inputs[1]),
+  );
+  return h("form.actions.small", { onsubmit }, rows, h("button", "Run on this range"));
+}
+
+function rerunOnSelection(result, axes) {
+  return guarded(({ x, y }) => {
+    const ranges = axes.map((axis, index) => [axis.name, axis.rangeBetween([x, y][index])]);
+    return run(onRanges(result, Object.fromEntries(ranges)));
+  });
+}
+
+function curveSection(result, axes, signal) {
+  let measure = "max_ulp";
+  const { element, redraw } = plot({
+    label: "Worst error against input",
+    figure: (colours, width) => errorCurve(result, axes[0], measure, colours, width),
+    onSelect: rerunOnSelection(result, axes),
+    signal,
+  });
+  const measures = toggles(Object.values(MEASURES), (index) => {
+    measure = Object.keys(MEASURES)[index];
+    redraw();
+  });
+  const hint = [
+    "The worst error in each slice of the inputs. The axis is even in representable values. ",
+    toNumber(result.tolerance.atol) > 0 && "An error under atol passes, however many ULP it is. ",
+    h("span.with-mouse", "Drag across the plot to run again on that range."),
+  ];
+  return section(
+    "Error against input",
+    hint,
+    h("div.segmented.corner", measures),
+    element,
+    rangeForm(result, axes),
+  );
+}
+
+function heatMapSection(result, axes, signal) {
+  const map = (role) => {
+    const figure = (colours, width) => heatMap(result, axes, role, colours, width);
+    const label = `Heat map of the ${role}'s worst error`;
+    return h(
+      "div",
+      h("h3", role),
+      plot({ label, figure, onSelect: rerunOnSelection(result, axes), signal }).element,
+    );
+  };
+  const hint = [
+    "The worst finite error in each box, over any further variables. A blank box had no input. ",
+    h("span.with-mouse", "Drag a box to run again on it."),
+  ];
+  const maps = h("div.columns", map("candidate"), result.baseline && map("baseline"));
+  return section("Error against inputs", hint, maps, rangeForm(result, axes));
+}
+
+export function profileSection(result, signal) {
+  const { profile } = result;
+  if (!profile.bins.length) return null;
+  const axes = profile.variables.map((name, index) => new BinAxis(profile, index));
+  return (axes.length === 1 ? curveSection : heatMapSection)(result, axes, signal);
+}
+
+/** A noisy edge leaves many slivers, so ranges too narrow to see in the plot are folded away. */
+function rangeList(result, ranges) {
+  const axis = new BinAxis(result.profile, 0);
+  const width = ([low, high]) => axis.positionOf(toNumber(high)) - axis.positionOf(toNumber(low));
+  const leastWidth = ranges.length > FEW_RANGES ? Math.max(...ranges.map(width)) / 20 : 0;
+  const narrow = ranges.filter((ends) => width(ends) < leastWidth);
+  // Rounding could move an end onto a failing input, so all digits are shown.
+  const chip = (ends) =>
+    button(h("code", `[${ends.map(exact).join(", ")}]`), () =>
+      run(onRanges(result, { [axis.name]: ends })),
+    );
+  return [
+    h("div.actions", ranges.filter((ends) => !narrow.includes(ends)).map(chip)),
+    narrow.length > 0 &&
+      h(
+        "details.more",
+        h("summary.hint", counted(narrow.length, "narrow range")),
+        h("div.actions.small", narrow.map(chip)),
+      ),
+  ];
+}
+
+export function rangesSection(result) {
+  const [name] = result.profile.variables;
+  const list = (title, hint, ranges) =>
+    ranges.length > 0 &&
+    section(title, `${hint} Press one to run again on it.`, rangeList(result, ranges));
+  return [
+    list("Safe ranges", `The longest runs of ${name} with no violation.`, result.safe_ranges),
+    list(
+      "Decided ranges",
+      `Runs of ${name} where every input could be judged.`,
+      result.decided_ranges,
+    ),
+  ];
+}

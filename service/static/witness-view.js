@@ -1,0 +1,128 @@
+// Witnesses: an input that fails, and each operation on the way.
+
+import { reportPath } from "./api.js";
+import { showText } from "./dialogs.js";
+import { button, facts, h, section, table } from "./dom.js";
+import { textLink } from "./export-links.js";
+import { count, errorSize, short, toJson, toNumber } from "./numbers.js";
+
+const CAUSES = {
+  overflow: "goes infinite",
+  domain: "gives NaN",
+  underflow: "underflows to zero",
+  approximation: "is too far from the reference, even in exact arithmetic",
+  cancellation: "cancels, and magnifies earlier rounding error",
+  rounding: "adds the most rounding error",
+};
+const ELEMENTS_SHOWN = 4;
+
+export function inputsText({ inputs }, digits) {
+  const text = (value) => {
+    if (!Array.isArray(value)) return short(value, digits);
+    const rest = value.length > ELEMENTS_SHOWN ? `, … ${count(value.length)} in all` : "";
+    return `[${value
+      .slice(0, ELEMENTS_SHOWN)
+      .map((element) => short(element, 5))
+      .join(", ")}${rest}]`;
+  };
+  return Object.entries(inputs)
+    .map(([name, value]) => `${name} = ${text(value)}`)
+    .join(", ");
+}
+
+function relativeError(step) {
+  const [value, exact] = [toNumber(step.value), toNumber(step.exact)];
+  if (value === exact) return "0";
+  const error = Math.abs((value - exact) / exact);
+  return Number.isFinite(error) ? short(error, 2) : "–";
+}
+
+function traceTable(trace) {
+  const row = (step) =>
+    h(
+      "tr",
+      { class: step.is_culprit ? "culprit" : null },
+      h(
+        "th",
+        { scope: "row" },
+        step.text,
+        step.element !== null && h("span.hint", ` [${step.element}]`),
+        step.is_culprit && h("span.tag", "◀ culprit"),
+      ),
+      [step.format, short(step.value, 9), short(step.exact, 9), relativeError(step)].map((cell) =>
+        h("td", cell),
+      ),
+    );
+  return table(
+    "figures.mono.trace",
+    ["operation", "format", "computed", "exact", "rel. error"],
+    trace.map(row),
+  );
+}
+
+function witnessDetails(witness, index, scriptPath) {
+  const withHex = (value, hex) =>
+    h("code", short(value, 9), hex && hex !== value && h("span.hint", hex));
+  const scalars = Object.entries(witness.inputs).filter(([, value]) => !Array.isArray(value));
+  const points = Object.fromEntries(
+    Object.entries(witness.inputs).map(([name, value]) => [name, [value]]),
+  );
+  const error =
+    witness.ulp_error === "inf" ? "infinite error" : `${errorSize(witness.ulp_error)} ULP`;
+  return h(
+    "details.witness",
+    { open: index === 0 },
+    h(
+      "summary",
+      h("span.number", String(index + 1)),
+      h("strong", witness.cause),
+      h("span", error),
+      witness.regression
+        ? h("span.bad", "✕ regression")
+        : h("span.hint", "≈ excused by the baseline"),
+      witness.description
+        ? h("span.place", witness.description)
+        : h("code.place", inputsText(witness, 7)),
+    ),
+    h(
+      "div.evidence",
+      h(
+        "div.page.tight",
+        witness.trace.length > 0 &&
+          h("p", h("code", h("mark", witness.culprit)), ` ${CAUSES[witness.cause]}.`),
+        facts([
+          ...scalars.map(([name, value]) => [
+            `input ${name}`,
+            withHex(value, witness.inputs_hex[name]),
+          ]),
+          ["output element", witness.element !== null && String(witness.element)],
+          ["candidate", withHex(witness.candidate, witness.candidate_hex)],
+          [
+            "baseline",
+            witness.baseline !== null && withHex(witness.baseline, witness.baseline_hex),
+          ],
+          ["reference", h("code", { title: witness.reference }, short(witness.reference, 12))],
+        ]),
+        h(
+          "div.actions.small",
+          witness.trace.length > 0 &&
+            textLink("NumPy script", `${scriptPath}&witness=${index}`, `witness_${index + 1}.py`),
+          button("Copy as points", () => showText("As a request's points", toJson({ points }))),
+        ),
+      ),
+      witness.trace.length
+        ? traceTable(witness.trace)
+        : h("p.hint", "A function or CUDA source has no trace."),
+    ),
+  );
+}
+
+export function witnessSection(report, resultIndex) {
+  const { witnesses } = report.results[resultIndex];
+  const scriptPath = `${reportPath(report.id)}/script?result=${resultIndex}`;
+  const details = witnesses.map((witness, index) => witnessDetails(witness, index, scriptPath));
+  return (
+    witnesses.length > 0 &&
+    section("Witnesses", "The worst violation of each cause, regressions first.", details)
+  );
+}

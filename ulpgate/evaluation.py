@@ -11,8 +11,10 @@ from typing import Any
 from approximations.lanes.backend import BackendError
 from ulpgate.backends import Runner
 from ulpgate.errors import RequestError
+from ulpgate.explanation.onset import note_onset_lengths
 from ulpgate.judge import judge
 from ulpgate.plan import Plan, make_plan
+from ulpgate.repairs.search import add_repairs
 from ulpgate.report import VERDICTS_WORST_FIRST, Report
 from ulpgate.request import read_request
 from ulpgate.scoring import ROLES
@@ -20,6 +22,7 @@ from ulpgate.scoring import ROLES
 VERSION = version("ulpgate")
 # Called often with the fraction done. Raising from it stops the work.
 Progress = Callable[[float], None]
+_SWEEPS_WITH_REPAIR = 3  # a usual count, for progress only
 
 
 def evaluate(
@@ -59,16 +62,22 @@ def execute(plan: Plan, runner: Runner, progress: Progress | None = None) -> Rep
     tell = progress or (lambda fraction: None)
     results, finished, total = [], 0, plan.work
     for case in plan.cases:
-        done = 0
+        done = 0.0
+        sweeps = _SWEEPS_WITH_REPAIR if case.request.repair else 1
 
-        def advance(values: int, work: int = case.work, before: int = finished) -> None:
+        def advance(
+            values: int, work: int = case.work, before: int = finished, sweeps: int = sweeps
+        ) -> None:
             nonlocal done
-            done += values
+            done += values / sweeps
             # The last of a case's share is kept for the ladder and the witnesses.
             tell((before + 0.95 * min(done, work)) / total)
 
         results.append(judge(case, runner, advance))
+        if case.request.repair:
+            add_repairs(results[-1], case, runner, advance)
         finished += case.work
+    note_onset_lengths(results)
     tell(1.0)
     libraries = {name: version(name) for name in ("numpy", "mpmath", "python-flint")}
     return Report(

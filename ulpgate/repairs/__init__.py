@@ -1,0 +1,1 @@
+"""Cheap changes that make an unsafe candidate pass."""

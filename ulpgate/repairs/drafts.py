@@ -1,0 +1,211 @@
+"""Proposals for a repair: drawn up from the rules, screened and ranked, but not yet swept."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from approximations.errors import FormulaError
+from approximations.formats import FP32
+from approximations.graph import Graph, Options
+from approximations.interpreter import interpret
+from approximations.lowering import lower
+from approximations.parser import parse
+from ulpgate.case import Case
+from ulpgate.repairs import edges, rules
+from ulpgate.repairs.cost import cost
+from ulpgate.repairs.examples import failures, sample
+from ulpgate.repairs.screen import UNUSABLE, Score, Screen
+from ulpgate.repairs.terms import Term, Terms
+from ulpgate.repairs.widening import Widening
+from ulpgate.report import Result
+from ulpgate.sweep import Advance
+
+_MOST_STEPS = 4
+_BEAM = 3
+_MOST_CHANGES = 32
+_LEAST_DRAFTS = 12
+# Limits are on work, not time, so that a request gives the same repairs on any machine.
+_EXPLORING_WORK = 50_000_000
+_NARROWING_WORK = 60_000_000
+_LOWERING_WORK = 1500  # for each node, in the same unit: array elements
+_FILLER_SHARE = 0.6
+_OPTION_STEPS: dict[str, dict[str, Any]] = {
+    "sum pairwise": {"order": "pairwise"},
+    "keep subnormals": {"ftz": False},
+    "turn fast_math off": {"fast_math": False},
+    "turn contraction off": {"contract": False},
+    "stop saturating": {"saturate": False},
+    "saturate": {"saturate": True},
+}
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A formula and its options. A wide draft passes, if at all, with some operations widened."""
+
+    term: Term
+    options: Options
+    is_wide: bool = False
+    steps: tuple[str, ...] = field(default=(), compare=False)
+
+    def then(self, *steps: str, **changes: Any) -> "Draft":
+        return replace(self, steps=tuple(dict.fromkeys(self.steps + steps)), **changes)
+
+
+class Drafts:
+    """The drafts so far, each with its score and cost when it was last screened."""
+
+    def __init__(self, case: Case, result: Result, advance: Advance) -> None:
+        self.case, self.advance, self.terms = case, advance, Terms()
+        candidate = case.sides[0]
+        assert candidate.graph
+        assert candidate.given.formula is not None
+        parsed = parse(candidate.given.formula)
+        numbered = self.terms.read_nodes(parsed, {})
+        self.original = Draft(numbered[-1], candidate.graph.options)
+        blamed = {witness.culprit for witness in result.witnesses if witness.regression}
+        culprits = {numbered[at] for at, node in enumerate(parsed.nodes) if node.text in blamed}
+        self.distances = rules.distances_from(self.terms, self.original.term, culprits)
+        self.screen = Screen(case, failures(result, case) + sample(case))
+        self.scores: dict[Draft, Score] = {}
+        self.costs: dict[Draft, float] = {}
+        self.work = 0
+
+    def lowered(self, term: Term, options: Options) -> Graph | None:
+        """None where a rule has made something that is no formula for this case."""
+        case = self.case
+        try:
+            graph = lower(self.terms.graph(term), case.dtype, case.output, options, case.lengths)
+        except FormulaError:
+            return None
+        self.work += len(graph.nodes) * _LOWERING_WORK
+        fits = graph.result.length == case.reference.result.length
+        return graph if fits and set(graph.variables) <= set(case.variables) else None
+
+    def _scored(self, graph: Graph | None, share: float = 1.0) -> Score:
+        self.advance(0)
+        if not graph:
+            return UNUSABLE
+        self.work += self.screen.work(graph)
+        return self.screen.score(graph, share)
+
+    def _fully_widened(self, term: Term) -> Term:
+        widening = Widening(self.terms, term, self.case)
+        return widening.formula(widening.operations)
+
+    def rescreen(self, draft: Draft) -> Score:
+        term = self._fully_widened(draft.term) if draft.is_wide else draft.term
+        graph = self.lowered(term, draft.options)
+        self.scores[draft], self.costs[draft] = self._scored(graph), cost(graph) if graph else 0
+        return self.scores[draft]
+
+    def _add(self, draft: Draft) -> Score:
+        """Screens a draft and, if that can help, its wide form. Returns the better score."""
+        score = self.rescreen(draft)
+        if score.violations and score != UNUSABLE and self._fully_widened(draft.term) != draft.term:
+            wide = replace(draft, is_wide=True)
+            if self.rescreen(wide) < score:
+                return self.scores[wide]
+            del self.scores[wide]
+        return score
+
+    def explore(self) -> None:
+        """A beam search, which goes a step deeper only while nothing passes."""
+        self._add(self.original)
+        beam = [self.original]
+        for _ in range(_MOST_STEPS):
+            ranked = []
+            for draft in (child for parent in beam for child in self._changed(parent)):
+                if self.work > _EXPLORING_WORK and len(self.scores) > _LEAST_DRAFTS:
+                    return
+                if draft not in self.scores:
+                    best = self._add(draft)
+                    plain = self.scores[draft]
+                    ranked.append(((best.severity, plain.severity, self.costs[draft]), draft))
+            if any(
+                not score.regressions and draft != self.original and not self.is_baseline(draft)
+                for draft, score in self.scores.items()
+            ):
+                return
+            beam = [draft for _, draft in sorted(ranked, key=lambda entry: entry[0])[:_BEAM]]
+
+    def _changed(self, draft: Draft) -> Iterator[Draft]:
+        for step, settings in _OPTION_STEPS.items():
+            if (options := replace(draft.options, **settings)) != draft.options:
+                yield draft.then(step, options=options)
+        for step, term in rules.shifts(self.terms, draft.term, list(self.case.lengths)):
+            if step not in draft.steps and self._is_same_function(term, draft.term):
+                yield draft.then(step, term=term)
+        changes = rules.rewrites(self.terms, draft.term, self.distances)
+        for step, term in islice(changes, _MOST_CHANGES):
+            yield draft.then(step, term=term)
+
+    def _is_same_function(self, *pair: Term) -> bool:
+        """Tried on tame rows off zero, whatever the request's inputs are."""
+        lengths, random = self.case.lengths, np.random.default_rng(0)
+        inputs = {
+            name: random.uniform(0.5, 2, (1, lengths.get(name, 1))) for name in self.case.variables
+        }
+        try:
+            graphs = [
+                lower(self.terms.graph(term), FP32, FP32, Options(), lengths) for term in pair
+            ]
+        except FormulaError:
+            return False
+        new, old = (interpret(graph, inputs)[-1] for graph in graphs)
+        return new.shape == old.shape and bool(np.abs(new - old).max() <= 0.05 * np.abs(old).max())
+
+    def patch(self, draft: Draft, safe_ranges: list[tuple[float, float]]) -> None:
+        """Adds a draft that clamps or branches where a sweep has found this one to fail."""
+
+        def passes(term: Term, screen: Screen) -> bool:
+            graph = self.lowered(
+                self._fully_widened(term) if draft.is_wide else term, draft.options
+            )
+            return graph is not None and not screen.score(graph, _FILLER_SHARE).violations
+
+        if found := edges.patched(self.terms, draft.term, self.case, safe_ranges, passes):
+            self._add(draft.then(*found[0], term=found[1], is_wide=False))
+
+    def is_baseline(self, draft: Draft) -> bool:
+        """Whether the rules have only led back to the baseline, which is no repair."""
+        baseline = self.case.request.baseline
+        if not baseline or baseline.formula is None or draft.term == self.original.term:
+            return False
+        own = self._fully_widened(draft.term) if draft.is_wide else draft.term
+        own, other = (
+            self.terms.normal_form(term, keep_casts=not baseline.compute)
+            for term in (own, self.terms.read(baseline.formula))
+        )
+        return own == other
+
+    def finished(self, draft: Draft, share: float | None) -> Draft:
+        """A wide draft spelled out, with the fewest operations widened that use no more than
+        `share` of the tolerance, or without a share, all of them."""
+        if not draft.is_wide:
+            return draft
+        widening = Widening(self.terms, draft.term, self.case)
+        chosen = widening.operations
+        if share:
+            full = self.lowered(widening.formula(chosen), draft.options)
+            standard, cheapest = self._scored(full, share), self.costs[draft]
+            limit = self.work + _NARROWING_WORK
+
+            def is_better(term: Term) -> bool:
+                nonlocal cheapest
+                graph = self.lowered(term, draft.options) if self.work < limit else None
+                if not graph or cost(graph) > cheapest:
+                    return False
+                score = self._scored(graph, share)
+                if score.regressions > standard.regressions:
+                    return False
+                if score.violations > standard.violations:
+                    return False
+                cheapest = cost(graph)
+                return True
+
+            chosen = widening.fewest(is_better)
+        return draft.then(widening.describe(chosen), term=widening.formula(chosen), is_wide=False)

@@ -77,9 +77,20 @@ class _Assembler:
                 )
                 rest = rest / counts[axis]
             first = self.first + outer * counts[-1]
+            self.hoist(values)
             with builder.each(counts[-1]) as index:
                 values[spec.variables[-1]] = decoded(index + starts[-1], spec.dtype)
                 self.score(lambda name, _: values[name], piece)(index + first, None)
+
+    def hoist(self, known: dict[str, Value]) -> None:
+        """Emits what needs only the outer variables, so that the lanes find it already built."""
+        for graph in filter(None, self.spec.implementations):
+            algebra, values = Rounded(self.builder, graph, self.arithmetic, True), {}
+            for index, node in enumerate(graph.nodes):
+                if node.op == "variable" and node.name in known:
+                    values[index] = algebra.variable(node, known[node.name])
+                elif node.op != "variable" and all(arg in values for arg in node.args):
+                    values[index] = algebra.apply(node, [values[arg] for arg in node.args])
 
     def listed(self) -> None:
         with self.builder.each(self.shape[0]) as index:

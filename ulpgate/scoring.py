@@ -133,19 +133,15 @@ class Scorer:
                 scale.error <= size.at_least(abs(reference.value)).at_least(2.0**-200) * 2.0**-30
             )
             reference = balls.unknown_unless(sharp, reference)
+        usual = abs(reference.value) < FAR
         if self.output.is_integer:
-            whole = ball_functions.trunc(reference, True)
-            tight = (whole.is_exact & (reference.error < 2.0**-12)) | (
-                abs(reference.value) > (reference.error * 2.0**40).at_least(2.0**66)
-            )
+            usual &= self.has_whole_part(reference)
         else:
-            tight = is_tight(reference, self.output)
-        usual = tight & (abs(reference.value) < FAR)
-        if not self.output.is_integer:
-            usual &= reference.error <= abs(reference.value) * 2.0**-40
+            size_or_least = abs(reference.value).at_least(self.output.least_normal)
+            usual &= reference.error <= size_or_least * 2.0**-40
         parts = [reference.value, reference.low_part, reference.error, self.yes]
         value, tail, error, judged = self.builder.lazily(
-            ~usual, lambda: self.unusual(reference, tight), parts
+            ~usual, lambda: self.unusual(reference), parts
         )
         settled = Ball(value, error * _SAFETY, tail if self.output.is_integer else None)
         with self.builder.when(judged):
@@ -155,9 +151,17 @@ class Scorer:
                 self.judge_floats(settled, size)
         return judged
 
-    def unusual(self, reference: Ball, tight: Value) -> list[Value]:
+    def has_whole_part(self, reference: Ball) -> Value:
+        """Whether the reference truncates one way, or is past every integer format."""
+        settled = ball_functions.trunc(reference, True).is_exact & (reference.error < 2.0**-12)
+        return settled | (abs(reference.value) > (reference.error * 2.0**40).at_least(2.0**66))
+
+    def unusual(self, reference: Ball) -> list[Value]:
         far, no_value = is_far(reference), reference.value.is_nan() & reference.is_exact
-        if not self.output.is_integer:
+        if self.output.is_integer:
+            tight = self.has_whole_part(reference)
+        else:
+            tight = is_tight(reference, self.output)
             # The ulp doubles just under a power of two, and the bound must not straddle that step.
             ends = [abs(reference.value) + side * reference.error for side in (-1, 1)]
             tight &= self.ulp(ends[0].at_least(0)).eq(self.ulp(ends[1]))
@@ -265,35 +269,27 @@ class Scorer:
         scale: Value,
     ) -> Value:
         """For results that may not be the nearest. Returns whether the error is infinite."""
-        builder = self.builder
-        low, high = (
-            rounded(reference.value + side * reference.error, self.output) for side in (-1, 1)
-        )
-        narrow = y.to("f32")
-        right = narrow.eq(low) | narrow.eq(high)
-        if not self.output.has_infinity:
-            right |= narrow.is_nan() & (low.is_nan() | high.is_nan())
-        near_tie = right & (low < high)
-        with builder.when(near_tie):
-            self.mark("near_tie", near_tie)
-            if role == ROLES[0]:
-                # Under a tolerance below half an ULP, the side of the tie decides the verdict.
-                pivotal = [
-                    error - allowed > reference.error
-                    for allowed in self.allowances(reference, scale)
-                ]
-                self.mark("pivotal", reduce(operator.or_, pivotal))
-                for number, test in enumerate(pivotal):
-                    builder.tally("count", f"pivotal.{number}", test)
+        builder, narrow = self.builder, y.to("f32")
         finite = narrow.is_finite() & reference.value.is_finite()
+        beyond = abs(reference.value) - self.output.overflow_threshold
+        overflows = narrow.is_nan()
+        if self.output.has_infinity:
+            overflows = y.eq(builder.const(math.inf).copysign(reference.value))
+        # Mostly it is plain whether a result is the nearest, without rounding the reference.
+        (right,) = builder.lazily(
+            (ulps < 0.51) | (abs(beyond) <= reference.error),
+            lambda: [self.is_nearest(role, narrow, error, reference, scale)],
+            [overflows & (beyond > 0)],
+        )
 
         def outside_the_figures() -> list[Value]:
             builder.tally("count", f"{role}.unmeasured", self.yes)
             builder.tally("count", f"{role}.nan", narrow.is_nan())
             builder.tally("count", f"{role}.overflow", abs(narrow).eq(math.inf) & ~right)
             builder.tally("count", f"{role}.missed_overflow", narrow.is_finite() & ~right)
-            builder.tally("max", f"{role}.beyond_ulp", finite.select(ulps, 0))
-            builder.tally("max", f"{role}.beyond_abs", finite.select(error, 0))
+            with builder.when(finite):
+                builder.tally("max", f"{role}.beyond_ulp", ulps)
+                builder.tally("max", f"{role}.beyond_abs", error)
             self.mark(f"{role}.infinite", ~right & ~finite)
             return [~right & ~finite]
 
@@ -301,9 +297,30 @@ class Scorer:
         with builder.when(~right):
             builder.tally("count", f"{role}.misrounded", self.yes)
             builder.tally("count", f"{role}.underflow", narrow.eq(0))
-            self.histogram(role, measured, ulps)
-            self.violations(role, finite, error, ulps, reference, scale)
+            with builder.when(finite):
+                self.histogram(role, measured, ulps)
+                self.violations(role, self.yes, error, ulps, reference, scale)
         return infinite
+
+    def is_nearest(self, role: str, y: Value, error: Value, reference: Ball, scale: Value) -> Value:
+        """A reference within its bound of a tie may round either way, and is marked."""
+        low, high = (
+            rounded(reference.value + side * reference.error, self.output) for side in (-1, 1)
+        )
+        right, undecided = y.eq(low) | y.eq(high), low < high
+        if not self.output.has_infinity:
+            right |= y.is_nan() & (low.is_nan() | high.is_nan())
+            undecided |= low.is_nan() ^ high.is_nan()
+        with self.builder.when(right & undecided):
+            self.mark("near_tie", self.yes)
+            if role == ROLES[0]:
+                # Under a tolerance below half an ULP, the side of the tie decides the verdict.
+                allowances = self.allowances(reference, scale)
+                pivotal = [~(error - allowed <= reference.error) for allowed in allowances]
+                self.mark("pivotal", reduce(operator.or_, pivotal))
+                for number, test in enumerate(pivotal):
+                    self.builder.tally("count", f"pivotal.{number}", test)
+        return right
 
     def excuse_infinite(self, infinite: list[Value]) -> None:
         values = [self.as_ball(result).value for result in self.results]

@@ -66,8 +66,9 @@ def exp(x: Value) -> Value:
         scale, excess = _exp_parts(x)
         return scale.fma(excess, scale)
 
-    far = (x >= 700).select(math.inf, (x + 1).at_least(0))
-    return _only((abs(x) > _TINY) & (abs(x) < 700), compute, far)
+    inside = abs(x) < 700
+    value = _only((abs(x) > _TINY) & inside, compute, x + 1)
+    return _only(~inside, lambda: (x > 0).select(math.inf, value.at_least(0)), value)
 
 
 @_core

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
@@ -76,7 +77,8 @@ class Rounded:
         else:
             op = op.replace("divide_by_length", "div")
             can_overflow = op in OPERATIONS and OPERATIONS[op].can_overflow
-            value = self._arithmetic(op, target, values, options)
+            key = (op, target, replace(options, compute=None), *(item.number for item in values))
+            value = self._builder.shared(key, lambda: self._arithmetic(op, target, values, options))
         overflow = reduce(operator.or_, [operand.overflow for operand in operands])
         absorbed = [item.absorbed for item in operands if item.absorbed is not None]
         can_overflow &= not target.is_integer

@@ -17,11 +17,12 @@ from approximations.exact import correctly_rounded
 from approximations.formats import FORMATS, Array
 from approximations.graph import Graph
 from approximations.interpreter import interpret
-from approximations.lanes.arithmetic import SETTLE, ideal
+from approximations.lanes.arithmetic import SETTLE
 from approximations.lanes.backend import TALLIES
 from approximations.lanes.program import NUMPY_TYPES, Program
 from approximations.operations import OPERATIONS
 from ulpgate.cpu.emitter import ENTRY, emit
+from ulpgate.cpu.tables import TABLE, table, with_tables
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 _compiling = threading.Lock()
@@ -61,11 +62,15 @@ class CpuKernel:
     def __init__(self, program: Program, lanes: int, processor: tuple[str, str]) -> None:
         self._buffers, self._tally_count = program.buffers, len(program.tallies)
         self._lanes = lanes
+        self._tables = {b.name: table(b.name) for b in self._buffers if b.name.startswith(TABLE)}
         text = emit(program, lanes, any(name in processor[1] for name in ("+f16c", "+neon")))
         with _compiling:
             _initialize()
             target = llvm.Target.from_default_triple()
-            machine = target.create_target_machine(*processor, opt=2, jit=True)
+            # The default code model for a JIT spends an instruction on each constant's address.
+            machine = target.create_target_machine(
+                *processor, opt=2, reloc="pic", codemodel="small"
+            )
             # A context of its own, since the global one never frees its constants.
             self._context = llvm.create_context()
             module = llvm.parse_assembly(text, self._context)
@@ -83,7 +88,9 @@ class CpuKernel:
         arrays = {TALLIES: np.empty((blocks, self._tally_count))}
         for buffer in self._buffers:
             kind = NUMPY_TYPES[buffer.type]
-            if buffer.role == "input":
+            if buffer.name in self._tables:
+                arrays[buffer.name] = self._tables[buffer.name]
+            elif buffer.role == "input":
                 arrays[buffer.name] = np.ascontiguousarray(inputs[buffer.name], kind)
             elif buffer.role == "scratch" or buffer.name in outputs:
                 size = buffer.size or outputs[buffer.name]
@@ -99,7 +106,7 @@ class CpuBackend:
 
     name = "cpu"
     shard_inputs = 1 << 24
-    arithmetic = staticmethod(ideal)
+    arithmetic = staticmethod(with_tables)
 
     def __init__(self, processor: tuple[str, str] | None = None) -> None:
         usable = getattr(os, "sched_getaffinity", None)

@@ -4,6 +4,7 @@ import struct
 
 from approximations.lanes.program import Buffer, Program, Shape, Type, Value
 from ulpgate.cpu.assembly import Assembly, Mask
+from ulpgate.cpu.tables import TABLE
 
 ENTRY = "sweep"
 _SCALARS: dict[Type, str] = {
@@ -219,7 +220,9 @@ class _Emitter(Assembly):
             name, where = f"llvm.masked.load.{suffix}.p0", "ptr"
             if index.shape == Shape.VARYING:
                 name, where = f"llvm.masked.gather.{suffix}.v{self.lanes}p0", self.vector("ptr")
-            rest = *self.lanes_on(value.type), (kind, "zeroinitializer")
+            rest = [*self.lanes_on(value.type), (kind, "zeroinitializer")]
+            if value.attr.name.startswith(TABLE):
+                rest[1] = self.vector("i1"), "splat (i1 true)"  # any index is inside a table
             loaded = self.intrinsic(name, kind, (where, pointer), *rest)
         if value.type == "bool":
             loaded = f"icmp ne {kind} {self.let(loaded)}, zeroinitializer"

@@ -8,7 +8,7 @@ from approximations.lanes import elementary
 from approximations.lanes.arithmetic import truth, unrounded
 from approximations.lanes.elementary import ERROR
 from approximations.lanes.program import Value
-from approximations.lanes.rounding import split_integer, two_sum
+from approximations.lanes.rounding import binade, split_integer, two_sum
 from ulpgate.reference import balls
 from ulpgate.reference.balls import Ball, choose, exact, number, patched, plain, product, total
 
@@ -27,7 +27,10 @@ def _near_edge(value: Value, a: Ball, inside: Value, noise: Value | None = None)
     """A function whose slope is at most 1/d, at a distance d inside the edge of its domain."""
     error = abs(value) * ERROR if noise is None else noise
     if not a.error.holds(0):
-        error += a.error / (inside - a.error).at_least(0)
+        # A power of two that is at least 1/d, which is far cheaper than dividing.
+        room = (inside - a.error).at_least(0).at_most(2.0**1000)
+        slope = (room > 2.0**-1000).select((2046 * 2**52 - binade(room).bits()).bits(), math.inf)
+        error = a.error.fma(slope, error)
 
     def at_edge() -> tuple[Value, Value]:
         return value, (a.is_exact | (inside < -2 * a.error)).select(0, math.inf)
@@ -235,6 +238,8 @@ def _flag(holds: Value, certain: Value, no_value: Value) -> Ball:
 
 
 def compare(op: str, a: Ball, b: Ball, of_inputs: bool) -> Ball:
+    if op == "eq" and a.reach < 780 and b.value.holds(math.inf):
+        return number(a.builder, 0)
     gap, certain = _ordered(a, b)
     no_value = a.builder.const(False, "bool") if of_inputs else gap.is_nan()
     return _flag(truth(op, [gap, a.builder.const(0)]), certain, no_value)
@@ -254,6 +259,8 @@ def logic(op: str, operands: list[Ball]) -> Ball:
 
 
 def where(test: Ball, a: Ball, b: Ball, precise: bool) -> Ball:
+    if test.value.holds(0) and test.error.holds(0):
+        return b
     result = choose(test.value.ne(0), a, b)
     if test.reach < math.inf and test.error.holds(0):
         return result

@@ -10,6 +10,7 @@ from typing import Any
 from starlette.datastructures import FormData, UploadFile
 
 from service.errors import Refusal
+from service.settings import Settings
 from service.tensor_files import TensorFile
 from ulpgate.errors import RequestError
 
@@ -43,9 +44,9 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def form_fields(form: FormData, folder: Path, max_body: int) -> dict[str, Any]:
+def form_fields(form: FormData, folder: Path, settings: Settings) -> dict[str, Any]:
     """Saves each file, named `VARIABLE` or `VARIABLE:TENSOR` in the form, under `folder`."""
-    parts = _unique(form.multi_items())
+    parts, max_body = _unique(form.multi_items()), settings.max_body
     if (given := parts.pop(REQUEST_PART, None)) is None:
         raise RequestError(REQUEST_PART, "an upload needs a part `request` that holds the JSON")
     text = given.file.read(max_body + 1) if isinstance(given, UploadFile) else given.encode()
@@ -61,12 +62,13 @@ def form_fields(form: FormData, folder: Path, max_body: int) -> dict[str, Any]:
             raise RequestError(label[:100], "expected a file; other fields go in `request`")
         if variable in points:
             raise RequestError(f"points.{variable[:100]}", "it is given twice")
-        points[variable] = TensorFile(_save(part, folder / str(number)), tensor or None)
+        path = _save(part, folder / str(number))
+        points[variable] = TensorFile(path, tensor or None, settings.max_upload)
     return fields | {"points": points} if points else fields
 
 
 def _save(upload: UploadFile, folder: Path) -> Path:
-    """Keeps a harmless form of the file's name, for its suffix and for messages."""
+    """Keeps a harmless form of the file's name, for messages."""
     name = re.sub(r"[^A-Za-z0-9_.-]", "_", upload.filename or "")[-100:].lstrip(".")
     folder.mkdir(parents=True)
     path = folder / (name or "tensor")

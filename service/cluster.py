@@ -32,7 +32,7 @@ def placed(plan: Plan, scheduler: str | None) -> Iterator[Runner]:
         yield runner_for(plan, executor=client.get_executor(pure=False), workers=threads)
     except Exception as error:
         if isinstance(error, CancelledError) or client.status != "running":
-            raise Failure(f"the Dask scheduler at {scheduler}, or all its workers, went") from error
+            raise Failure(f"lost the Dask scheduler at {scheduler}, or all its workers") from error
         raise
     finally:
         finished.set()

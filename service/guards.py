@@ -1,8 +1,9 @@
-"""What every HTTP request passes first: the token, its origin and the limit on its size."""
+"""What a request must pass: the token, its origin, the size limit and the rule on CUDA source."""
 
 import logging
 import secrets
 import time
+from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -21,6 +22,20 @@ _DRAINED_BYTES = 256 << 20
 
 def is_upload(headers: Headers) -> bool:
     return headers.get("content-type", "").lower().startswith("multipart/form-data")
+
+
+def has_cuda_source(fields: dict[str, Any], settings: Settings) -> bool:
+    """Raises `Refusal` where a request has it and may not."""
+    for role in ("candidate", "baseline"):
+        if isinstance(side := fields.get(role), dict) and side.get("cuda") is not None:
+            if not settings.allow_cuda_source:
+                cause = (
+                    "CUDA source runs your code, so this server refuses it; "
+                    "its operator can set --allow-cuda-source and a token"
+                )
+                raise Refusal(403, cause, f"{role}.cuda")
+            return True
+    return False
 
 
 class Guards:

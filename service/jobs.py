@@ -14,6 +14,7 @@ from typing import Any
 
 from service import tasks
 from service.errors import Failure, Refusal, explain
+from service.guards import has_cuda_source
 from service.metrics import Metrics
 from service.settings import Settings
 from service.store import Store, StoreError
@@ -25,10 +26,6 @@ from ulpgate.report import Status
 MAX_CRASHES = 3
 # A job may be what brings the whole server down, so starts are counted in the store too.
 MAX_STARTS = 5
-_CUDA_SOURCE_OFF = (
-    "CUDA source runs your code, so this server refuses it; "
-    "its operator can set --allow-cuda-source and a token"
-)
 _log = logging.getLogger("ulpgate")
 
 
@@ -161,22 +158,13 @@ class Jobs:
     def _accept(self, fields: dict[str, Any]) -> tasks.Accepted:
         settings = self._settings
         arguments = (fields, settings.catalogue, settings.scheduler, settings.max_work)
-        if not self._has_cuda_source(fields):
+        if not has_cuda_source(fields, settings):
             return tasks.accept(*arguments)
         worker = Worker()  # checking it means compiling it
         try:
             return worker.call(tasks.accept, arguments, settings.time_limit)
         finally:
             worker.stop()
-
-    def _has_cuda_source(self, fields: dict[str, Any]) -> bool:
-        """Raises `Refusal` where it has and may not."""
-        for role in ("candidate", "baseline"):
-            if isinstance(side := fields.get(role), dict) and side.get("cuda") is not None:
-                if not self._settings.allow_cuda_source:
-                    raise Refusal(403, _CUDA_SOURCE_OFF, f"{role}.cuda")
-                return True
-        return False
 
     def _having(self, status: Status) -> list[Job]:
         return [job for job in list(self.live.values()) if job.status == status]
@@ -246,7 +234,7 @@ class Jobs:
         for variable, (path, name) in json.loads(row["tensors"]).items():
             fields["points"][variable] = TensorFile(self.uploads(job.id) / path, name)
         # Users' code shares a process with no other job.
-        chosen = Worker() if self._has_cuda_source(fields) else worker
+        chosen = Worker() if has_cuda_source(fields, settings) else worker
         try:
             arguments = (job.id, fields, settings.catalogue, settings.scheduler)
             return chosen.call(tasks.judge, arguments, settings.time_limit, watch)

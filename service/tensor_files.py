@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from ulpgate.errors import RequestError
+from ulpgate.tensors import MAX_BYTES, load_tensor
 
 
 @dataclass(frozen=True)
 class TensorFile:
     path: Path
     name: str | None = None  # of the tensor, in a file that holds several
+    max_bytes: int = MAX_BYTES  # once unpacked
 
 
 def tensor_files(fields: dict[str, Any]) -> dict[str, TensorFile]:
@@ -23,11 +25,8 @@ def with_arrays(fields: dict[str, Any]) -> dict[str, Any]:
     """The fields with each `TensorFile` opened. Raises `RequestError`."""
     arrays = {}
     for variable, file in tensor_files(fields).items():
-        from ulpgate.tensors import load_tensor
-
         try:
-            arrays[variable] = load_tensor(file.path, file.name)
-        except (OSError, ValueError) as error:
-            cause = str(error).replace(str(file.path), file.path.name)
-            raise RequestError(f"points.{variable}", cause) from None
+            arrays[variable] = load_tensor(file.path, file.name, file.max_bytes)
+        except ValueError as error:
+            raise RequestError(f"points.{variable}", str(error)) from None
     return fields | {"points": fields["points"] | arrays} if arrays else fields

@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
@@ -50,8 +51,8 @@ class Worker:
         if self._running is None:
             return 0
         (process, connection), self._running = self._running, None
-        with process, connection:
-            process.kill()
+        with process, connection, suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)  # with any compiler that it started
         return process.returncode
 
     def call(
@@ -100,7 +101,7 @@ def _environment() -> dict[str, str]:
 def _die_with_server() -> None:
     """The server holds the other end of standard input, so it closes however the server ends."""
     os.read(0, 1)
-    os._exit(1)
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def _serve(connection: Connection) -> None:

@@ -69,7 +69,7 @@ def add_evaluate(app: FastAPI, context: Context, reader: Reader) -> None:
                 max_files=MAX_VARIABLES + 1, max_fields=8, max_part_size=settings.max_body
             ) as form:
                 folder = jobs.uploads(report_id)
-                return await to_thread.run_sync(form_fields, form, folder, settings.max_body)
+                return await to_thread.run_sync(form_fields, form, folder, settings)
         except OSError as error:
             cause = f"cannot store the upload ({error.strerror}); is the disk full?"
             raise Refusal(507, cause) from None

@@ -10,12 +10,16 @@ from fastapi.responses import PlainTextResponse
 from approximations.formats import format_named
 from service.context import Context
 from service.errors import Refusal
+from service.guards import has_cuda_source
 from service.reading import Reader, missing
 from service.replies import JSON, cacheable, documented
 from service.schemas import ReportPage
+from service.settings import Settings
 from service.store import Filters
 from service.tables import as_csv, as_markdown
+from ulpgate.devices import kernel_source
 from ulpgate.errors import RequestError
+from ulpgate.export import witness_script
 from ulpgate.plan import make_plan
 from ulpgate.report import Report, Result, Status, Verdict
 from ulpgate.request import read_request
@@ -25,6 +29,7 @@ Index = Annotated[int, Query(ge=0, description="Counted from 0.")]
 MAX_PAGE = 1000
 _TABLES = {"csv": (as_csv, "text/csv"), "markdown": (as_markdown, "text/markdown")}
 _TEXT = {"schema": {"type": "string"}}
+_ERROR = {"schema": {"$ref": "#/components/schemas/Error"}}
 
 
 def add_reports(app: FastAPI, context: Context, reader: Reader) -> None:
@@ -86,7 +91,7 @@ def add_reports(app: FastAPI, context: Context, reader: Reader) -> None:
     errors = {
         status: {"description": reply["description"]}
         | ({"content": {JSON: _ERROR}} if "model" in reply else {})
-        for status, reply in documented(304, 404, 409, 422).items()
+        for status, reply in documented(304, 403, 404, 409, 422).items()
     }
 
     @app.get("/reports/{id}/kernel", response_class=PlainTextResponse, responses=errors)
@@ -94,7 +99,7 @@ def add_reports(app: FastAPI, context: Context, reader: Reader) -> None:
         """A result's candidate as a stand-alone CUDA kernel."""
 
         def write(report: Report) -> str:
-            return _kernel(_nth(report.results, result, "result"))
+            return _kernel(_nth(report.results, result, "result"), context.settings)
 
         return await exported(request, id, write, "text/plain")
 
@@ -105,8 +110,6 @@ def add_reports(app: FastAPI, context: Context, reader: Reader) -> None:
         """A stand-alone NumPy script that reproduces a witness."""
 
         def write(report: Report) -> str:
-            from ulpgate.export import witness_script
-
             chosen = _nth(report.results, result, "result")
             try:
                 return witness_script(chosen, _nth(chosen.witnesses, witness, "witness"))
@@ -116,17 +119,13 @@ def add_reports(app: FastAPI, context: Context, reader: Reader) -> None:
         return await exported(request, id, write, "text/plain")
 
 
-_ERROR = {"schema": {"$ref": "#/components/schemas/Error"}}
-
-
 def _nth(items: Sequence[Item], index: int, field: str) -> Item:
     if index >= len(items):
         raise Refusal(404, f"there is no {field} {index}; there are {len(items)}, from 0", field)
     return items[index]
 
 
-def _kernel(result: Result) -> str:
-    from ulpgate.devices import kernel_source
-
+def _kernel(result: Result, settings: Settings) -> str:
+    has_cuda_source(result.request, settings)  # planning it compiles it
     fields = result.request | ({"length": result.length} if result.length else {})
     return kernel_source(make_plan(read_request(fields)))

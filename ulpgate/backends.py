@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any, TypeVar
@@ -12,19 +12,40 @@ from typing import Any, TypeVar
 from approximations.formats import Array
 from approximations.graph import Graph
 from approximations.lanes.backend import Backend, BackendError, Kernel
+from gpu.backend import GpuBackend
+from gpu.compiler import MissingError
+from gpu.device import find_devices
 from ulpgate.cpu.backend import CpuBackend
 from ulpgate.programs import Spec, build
+from ulpgate.self_check import check_device
 
 Answer = TypeVar("Answer")
 _compiling = threading.RLock()
+_choosing = threading.Lock()  # so that jobs which start together share one self-check
 
 
 @cache
 def backend_named(name: str) -> Backend:
-    """`cpu`, `gpu` or `auto`. Raises `BackendError` if `gpu` is not to be had."""
-    if name == "gpu":
-        raise BackendError("the gpu back end is not built yet")
-    return CpuBackend()
+    """`cpu` or `gpu`. Raises `BackendError` if the GPU is missing or fails its self-check."""
+    if name == "cpu":
+        return CpuBackend()
+    devices = find_devices()
+    for device in devices:
+        check_device(device)
+    return GpuBackend(devices)
+
+
+def _chosen(name: str) -> tuple[Backend, dict[str, str]]:
+    """`auto` passes over a GPU that is missing, and says so, but never one that is broken."""
+    try:
+        with nullcontext() if name == "cpu" else _choosing:
+            return backend_named("gpu" if name == "auto" else name), {}
+    except MissingError as error:
+        if name == "auto":
+            return backend_named("cpu"), {"gpu": f"not used: {error}"}
+        raise BackendError(f"the gpu back end is not available: {error}") from None
+    except BackendError as error:
+        raise BackendError(f"{error}. To do without the GPU, ask for the cpu back end") from None
 
 
 @lru_cache(maxsize=32)
@@ -55,8 +76,8 @@ def _trace(name: str, graph: Graph, inputs: dict[str, Array]) -> list[Array]:
 
 
 def _facts(name: str) -> tuple[str, int, int, dict[str, str]]:
-    backend = backend_named(name)
-    return backend.name, backend.workers, backend.shard_inputs, backend.describe()
+    backend, remarks = _chosen(name)
+    return backend.name, backend.workers, backend.shard_inputs, backend.describe() | remarks
 
 
 class Runner:

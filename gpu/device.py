@@ -1,0 +1,102 @@
+"""Finds CUDA devices and launches on them. Every call that needs a driver is here."""
+
+import ctypes
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from approximations.formats import Array
+from approximations.lanes.backend import BackendError
+from gpu.compiler import MissingError, compile_source, toolkit
+
+_STUB_LIBRARY, _NO_DEVICE = 34, 100  # CUresult codes
+
+
+def probe_driver() -> None:
+    """Raises unless a driver shows a device. It answers at once, without CuPy."""
+    library = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+    try:
+        status = ctypes.CDLL(library).cuInit(0)
+    except OSError:
+        status = _STUB_LIBRARY
+    if status == _STUB_LIBRARY:
+        raise MissingError(f"there is no NVIDIA driver ({library}); a container needs --gpus all")
+    if status == _NO_DEVICE:
+        raise MissingError("the NVIDIA driver shows no device; check CUDA_VISIBLE_DEVICES")
+    if status:
+        raise BackendError(f"the NVIDIA driver failed to start, with CUDA error {status}")
+
+
+@dataclass(frozen=True)
+class Device:
+    number: int
+    name: str
+    architecture: int  # 90 for sm_90
+    driver: str  # the newest CUDA version that the driver supports
+
+    @contextmanager
+    def _current(self) -> Iterator[Any]:
+        cupy = toolkit().cupy
+        try:
+            with cupy.cuda.Device(self.number):
+                try:
+                    yield cupy
+                except MemoryError:
+                    cupy.get_default_memory_pool().free_all_blocks()
+                    raise
+        except MemoryError as error:
+            raise BackendError(f"{self} is out of memory: {error}") from None
+        except RuntimeError as error:
+            raise BackendError(f"{self} failed: {error}") from None
+
+    def __str__(self) -> str:
+        return f"GPU {self.number} ({self.name})"
+
+    def load(self, source: str, entry: str) -> Any:
+        """A kernel, which keeps its module loaded."""
+        cubin = compile_source(source, self.architecture).cubin
+        with self._current() as cupy:
+            module = cupy.cuda.Module()
+            module.load(cubin)
+            return module.get_function(entry)
+
+    def run(
+        self, kernel: Any, shape: tuple[int, int], given: Array, result_bytes: int,
+        scratch_bytes: int, *scalars: np.generic,
+    ) -> Array:  # fmt: skip
+        """Launches `shape` blocks and threads on (given, results, scratch, *scalars).
+
+        Only bytes cross, since CuPy's own conversions flush subnormals.
+        """
+        with self._current() as cupy:
+            results = cupy.zeros(result_bytes, np.uint8)
+            arguments = (
+                cupy.asarray(given),
+                results,
+                cupy.empty(scratch_bytes, np.uint8),
+                *scalars,
+            )
+            kernel(shape[:1], shape[1:], arguments)
+            return np.asarray(cupy.asnumpy(results))  # waits, and raises if the kernel failed
+
+
+def find_devices() -> list[Device]:
+    """Those of the first one's architecture, so that a result does not depend on which ran it."""
+    probe_driver()
+    cupy = toolkit().cupy
+    version = cupy.cuda.runtime.driverGetVersion()
+    driver, devices = f"{version // 1000}.{version % 1000 // 10}", []
+    try:
+        for number in range(cupy.cuda.runtime.getDeviceCount()):
+            facts = cupy.cuda.runtime.getDeviceProperties(number)
+            architecture = facts["major"] * 10 + facts["minor"]
+            devices.append(Device(number, facts["name"].decode(), architecture, driver))
+    except RuntimeError as error:
+        raise BackendError(
+            f"CuPy with CUDA {toolkit().version} cannot use this driver, for CUDA {driver}: {error}"
+        ) from None
+    return [device for device in devices if device.architecture == devices[0].architecture]

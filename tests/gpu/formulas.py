@@ -1,0 +1,53 @@
+"""Formulas that put every operation of the table into few kernels."""
+
+import numpy as np
+
+from approximations.formats import FORMATS
+from approximations.graph import Options
+from approximations.lowering import lower
+from approximations.operations import OPERATIONS
+from approximations.parser import parse
+
+_INFIX = {"and": "(x and y)", "or": "(x or y)", "not": "(not x)"}
+
+
+def calls(dtype, library):
+    """One call of each library function, or of each other operation, that the format has."""
+    texts = [
+        _INFIX.get(row.name, f"{row.name}({', '.join('xyz'[: row.arity])})")
+        for row in OPERATIONS.values()
+        if row.library == library and (row.on_integers or not dtype.is_integer)
+    ]
+    if library:
+        return texts
+    extra = "x**3" if dtype.is_integer else "x*y + z"
+    return [*texts, extra, *(f"cast({name}(x))" for name in FORMATS)]
+
+
+def graph_of(texts, dtype, lengths=None, output=None, **options):
+    """A graph whose result is a row with one element for each text."""
+    formula = texts if isinstance(texts, str) else f"concat({', '.join(texts)})"
+    return lower(parse(formula), dtype, output or dtype, Options(**options), lengths or {})
+
+
+def hard_inputs(dtype, count=600):
+    """Edges of the format in every pair, then random codes, and then values near 1."""
+    random = np.random.default_rng(1)
+    first, last = dtype.span(-np.inf, np.inf)
+    edges = dtype.values(np.clip([first, -2, -1, 0, 1, last], first, last))
+    special = dtype.round([1, -1, 2.5, dtype.least_normal, np.inf, -np.inf, np.nan])
+    x, y = (grid.ravel() for grid in np.meshgrid(*[np.append(edges, special)] * 2))
+    return {
+        name: np.concatenate(
+            [
+                start,
+                dtype.values(random.integers(first, last, count, endpoint=True)),
+                dtype.round(random.normal(0, 2, count)),
+            ]
+        )
+        for name, start in zip("xyz", (x, y, random.permutation(x)), strict=True)
+    }
+
+
+def bits(values):
+    return values if values.dtype.kind == "i" else np.where(np.isnan(values), -1, values.view("i4"))

@@ -1,16 +1,21 @@
 """Numbers as requests and reports spell them: strict JSON, with strings for the rest."""
 
 import math
+from decimal import Decimal
+from fractions import Fraction
 from typing import Annotated, Any
 
-import numpy as np
 from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
 
 def read_number(given: Any) -> float:
     """Integers stay integers, so that int64 values survive."""
-    if isinstance(given, np.generic):
+    if type(given) is float:
+        return given
+    if getattr(given, "shape", None) == () and hasattr(given, "item"):
         given = given.item()
+    if isinstance(given, Fraction | Decimal):
+        given = str(given) if isinstance(given, Decimal) else float(given)
     if isinstance(given, str):
         text = given.strip().lower().replace("\u2212", "-")
         try:
@@ -24,7 +29,7 @@ def read_number(given: Any) -> float:
     if isinstance(given, bool) or not isinstance(given, int | float):
         raise ValueError(f"expected a number, not {type(given).__name__}")
     if isinstance(given, int) and not -(2**63) <= given < 2**63:
-        return float(given) if abs(given) < 2**1023 else math.inf if given > 0 else -math.inf
+        return float(Decimal(given))  # infinite past the largest double, where float() raises
     return given
 
 

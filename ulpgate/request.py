@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
-import numpy as np
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -20,13 +20,16 @@ from pydantic import (
 from pydantic.json_schema import SkipJsonSchema
 
 from approximations.errors import suggestion
-from approximations.formats import format_named
+from approximations.formats import FORMATS, format_named
+from approximations.graph import Options
+from ulpgate.arrays import as_numpy, is_array
 from ulpgate.errors import RequestError
 from ulpgate.numbers import Number, read_number, write_number
 from ulpgate.tolerance import PRESETS
 
 MAX_SAMPLES = 1 << 24
 MAX_LENGTH = 1 << 20
+MAX_FPCORE = 1_000_000  # characters
 MAX_LISTED = 256  # formats, lengths or catalogue ids in one request
 
 
@@ -42,7 +45,7 @@ def _format_name(given: Any) -> str:
 def _as_list(given: Any) -> Any:
     if isinstance(given, str):
         return [part for part in given.split(",") if part.strip()]
-    return given if isinstance(given, list | tuple) else [given]
+    return given if isinstance(given, list | tuple | range) else [given]
 
 
 def _one_or_many(schema: dict[str, Any]) -> WithJsonSchema:
@@ -79,8 +82,9 @@ class _Strict(BaseModel):
         return {name: value for name, value in given.items() if value is not None}
 
 
-def _function_name(function: Callable[..., Any] | None) -> str | None:
-    return None if function is None else getattr(function, "__name__", type(function).__name__)
+def function_name(function: Callable[..., Any]) -> str:
+    inner = function.func if isinstance(function, partial) else function
+    return str(getattr(inner, "__name__", type(inner).__name__))
 
 
 class Implementation(_Strict):
@@ -91,7 +95,9 @@ class Implementation(_Strict):
         default=None, max_length=100_000, description="A `__device__` function."
     )
     function: SkipJsonSchema[
-        Annotated[Callable[..., Any] | None, PlainSerializer(_function_name, when_used="json")]
+        Annotated[
+            Callable[..., Any] | None, PlainSerializer(function_name, when_used="json-unless-none")
+        ]
     ] = None
     compute: FormatName | None = Field(
         default=None, description="A wider format to widen inputs to."
@@ -110,15 +116,19 @@ class Implementation(_Strict):
             raise ValueError("give exactly one of `formula` and `cuda`")
         return self
 
+    def options(self) -> Options:
+        compute = FORMATS[self.compute] if self.compute else None
+        return Options(compute, self.ftz, self.contract, self.order, self.saturate, self.fast_math)
+
 
 def _as_implementation(given: Any) -> Any:
-    return (
-        {"formula": given}
-        if isinstance(given, str)
-        else {"function": given}
-        if callable(given)
-        else given
-    )
+    if isinstance(given, str):
+        return {"formula": given}
+    if callable(given):
+        return {"function": given}
+    if not isinstance(given, Mapping | Implementation):
+        raise ValueError('expected a formula, or {"formula": ..., options}')
+    return given
 
 
 GivenImplementation = Annotated[
@@ -132,23 +142,37 @@ def _term(value: float) -> float:
     return value
 
 
+Allowance = Annotated[Number, AfterValidator(_term)]
+
+
 class Tolerance(_Strict):
     """An error passes up to max(ulp * ulp(r), atol + rtol * |r|)."""
 
-    ulp: Annotated[Number, AfterValidator(_term)] = 0
-    rtol: Annotated[Number, AfterValidator(_term)] = 0
-    atol: Annotated[Number, AfterValidator(_term)] = 0
+    ulp: Allowance = 0
+    rtol: Allowance = 0
+    atol: Allowance = 0
 
 
 def _tolerance(given: Any) -> str | Tolerance:
-    if not isinstance(given, str):
+    if isinstance(given, Mapping | Tolerance):
         return Tolerance.model_validate(given)
+    if not isinstance(given, str):
+        raise ValueError(f'expected a preset ({", ".join(PRESETS)}) or terms, as in {{"ulp": 4}}')
     if _folded(given) not in PRESETS:
         hint = suggestion(given, PRESETS) or "."
         raise ValueError(
             f"unknown preset '{given[:40]}'{hint} The presets are {', '.join(PRESETS)}"
         )
     return str(_folded(given))
+
+
+def _ends(given: Any) -> Any:
+    if given is None:
+        return None, None
+    ends = as_numpy(given).tolist() if is_array(given) else given
+    if not isinstance(ends, list | tuple) or len(ends) != 2:
+        raise ValueError("a range is two numbers, [lo, hi]; null leaves an end open")
+    return ends
 
 
 def _range(ends: tuple[float | None, float | None]) -> tuple[float | None, float | None]:
@@ -161,13 +185,18 @@ def _range(ends: tuple[float | None, float | None]) -> tuple[float | None, float
 
 def _points(given: Any) -> Any:
     """A list of numbers or of rows; in Python also an array, which is not copied."""
-    if hasattr(given, "shape") and not isinstance(given, np.generic):
-        return given
-    items: list[Any] = list(given) if isinstance(given, list | tuple | range) else [given]
-    if items and all(isinstance(item, list | tuple | np.ndarray) for item in items):
+    if is_array(given):
+        values = as_numpy(given)
+        # An array of another library stays one: a function is first tried on its kind.
+        return given if hasattr(given, "shape") and hasattr(given, "dtype") else values
+    listed = given if isinstance(given, list | tuple | range) else [given]
+    items: list[Any] = [as_numpy(item).tolist() if is_array(item) else item for item in listed]
+    if items and all(isinstance(item, list | tuple | range) for item in items):
         if len({len(row) for row in items}) > 1:
             raise ValueError("the rows differ in length; send each length in a request of its own")
         return [list(map(read_number, row)) for row in items]
+    if any(isinstance(item, list | tuple) for item in items):
+        raise ValueError("it mixes numbers and rows; give one or the other")
     return list(map(read_number, items))
 
 
@@ -178,7 +207,8 @@ def _write_points(given: Any) -> Any:
 
 
 def _length(given: Any) -> list[int] | dict[str, int]:
-    lengths = given if isinstance(given, dict) else _as_list(given)
+    # Text is not split at commas here: "4,096" is not the lengths 4 and 96.
+    lengths = given if isinstance(given, dict | list | tuple | range) else [given]
     items = list(map(read_number, lengths.values() if isinstance(lengths, dict) else lengths))
     if not 0 < len(items) <= MAX_LISTED or any(
         not 1 <= item <= MAX_LENGTH or item % 1 for item in items
@@ -207,7 +237,11 @@ GivenTolerance = Annotated[
     ),
     _AS_IT_IS,
 ]
-Range = Annotated[tuple[Number | None, Number | None], AfterValidator(_range)]
+Range = Annotated[
+    tuple[Number | None, Number | None], BeforeValidator(_ends), AfterValidator(_range)
+]
+# 1e6, "1e6" and "0x10" are whole numbers too, and true is not.
+_WHOLE = BeforeValidator(read_number)
 
 
 class Request(_Strict):
@@ -215,6 +249,9 @@ class Request(_Strict):
 
     approximation: Names | None = Field(
         default=None, description="A catalogue id, a glob or a list. It supplies defaults."
+    )
+    fpcore: str | None = Field(
+        default=None, max_length=MAX_FPCORE, description="FPCore programs. They supply defaults."
     )
     candidate: GivenImplementation | None = Field(default=None, description="The rewrite.")
     baseline: GivenImplementation | None = Field(
@@ -237,10 +274,10 @@ class Request(_Strict):
         default=None, description="A formula; inputs where it is false are left out."
     )
     length: Lengths | None = Field(default=None, description="Makes variables rows of this length.")
-    samples: int | None = Field(
-        default=None, ge=1, le=MAX_SAMPLES, description="Sample this many inputs."
+    samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES), _WHOLE] | None = Field(
+        default=None, description="Sample this many inputs."
     )
-    seed: int = Field(default=0, ge=0, lt=2**63)
+    seed: Annotated[int, Field(ge=0, lt=2**63), _WHOLE] = 0
     tolerance: GivenTolerance = "strict"
     scale: str | None = Field(
         default=None, description="A formula. Tolerance is taken at max(|reference|, |scale|)."
@@ -272,6 +309,10 @@ def first_error(errors: Any) -> RequestError:
     )
     if isinstance(cause, RequestError):
         return RequestError(".".join([*path, cause.field]), cause.cause, cause.position)
+    if error["type"] == "model_type" and not path:
+        cause = "expected an object of fields"
+    if error["type"] == "dict_type" and path[-1:] in (["ranges"], ["points"]):
+        cause = 'expected each variable by name, as in {"x": [1, 2]}'
     return RequestError(".".join(path) or "request", str(cause))
 
 

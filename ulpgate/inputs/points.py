@@ -16,27 +16,42 @@ from ulpgate.request import MAX_LENGTH
 _CHUNK_VALUES = 1 << 20
 
 
-def row_lengths(points: Mapping[str, Any], length: int | dict[str, int] | None) -> dict[str, int]:
-    """Lists of lists are rows. An array is rows if `length` says so, and else plain values."""
+def row_lengths(
+    points: Mapping[str, Any], length: int | dict[str, int] | None, wants_rows: bool
+) -> dict[str, int]:
+    """The variables that are rows, and how long.
+
+    Lists of lists are rows. An array is rows along its last axis if `length` is given or a formula
+    reduces or joins rows (`wants_rows`), and otherwise plain values.
+    """
+    shapes = {name: _shape(given) for name, given in points.items()}
+    row_counts = {math.prod(shape[:-1]) for shape in shapes.values() if len(shape) > 1}
     lengths = {}
-    for name, given in points.items():
+    for name, shape in shapes.items():
         wanted = length.get(name) if isinstance(length, dict) else length
-        if isinstance(given, list):
-            is_rows = bool(given) and isinstance(given[0], list)
-            found = len(given[0]) if is_rows else len(given) if len(given) == wanted else None
+        is_array = not isinstance(points[name], list)
+        as_rows = wanted or (is_array and wants_rows and not length)
+        if len(shape) > 1 and (as_rows or not is_array):
+            found = shape[-1]
+        elif not as_rows or (shape[0] in row_counts and not isinstance(length, dict)):
+            continue  # plain values, or one for each of another variable's rows
         else:
-            found = int(given.shape[-1]) if wanted and len(given.shape) else None
-        if found is not None and not 0 < found <= MAX_LENGTH:
+            found = wanted if wanted and shape[0] % wanted == 0 else shape[0]
+        if not 0 < found <= MAX_LENGTH:
             raise RequestError(f"points.{name}", f"a row needs 1 to {MAX_LENGTH:,} values")
-        if wanted and found and found != wanted:
-            raise RequestError(
-                f"points.{name}", f"its rows have {found} values, not length {wanted}"
-            )
-        if found:
-            lengths[name] = found
-    if length and points and not lengths:
-        raise RequestError("points", "with `length`, give rows: a list of lists")
+        if wanted and found != wanted:
+            cause = f"its rows have {found} values, not length {wanted}"
+            if len(shape) == 1:
+                cause = f"its {found} values do not make whole rows of length {wanted}"
+            raise RequestError(f"points.{name}", cause)
+        lengths[name] = found
     return lengths
+
+
+def _shape(given: Any) -> tuple[int, ...]:
+    if not isinstance(given, list):
+        return tuple(map(int, given.shape)) or (1,)
+    return (len(given), len(given[0])) if given and isinstance(given[0], list) else (len(given),)
 
 
 def point_arrays(
@@ -49,11 +64,14 @@ def point_arrays(
             raise RequestError("points", f"there are no values for '{name}'")
         try:
             values = np.atleast_1d(as_numpy(points[name]))
-        except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        except ValueError as error:
             raise RequestError(f"points.{name}", str(error)) from None
         if not values.size:
             raise RequestError(f"points.{name}", "there are no values")
-        arrays[name] = np.atleast_2d(values) if name in lengths else values
+        if values.dtype.kind == "u" and values.itemsize == 8 and values.max() >= 2**63:
+            raise RequestError(f"points.{name}", "integers are limited to the range of int64")
+        is_flat = name in lengths and values.ndim == 1
+        arrays[name] = values.reshape(-1, lengths[name]) if is_flat else values
     counts = {name: values.size // lengths.get(name, 1) for name, values in arrays.items()}
     if len(set(counts.values())) > 1:
         listing = ", ".join(f"{name} has {count}" for name, count in counts.items())
@@ -71,6 +89,17 @@ def _stretch(values: Array, start: int, stop: int, length: int) -> Array:
     )
 
 
+def rounded_stretch(values: Array, start: int, stop: int, length: int, dtype: Format) -> Array:
+    """Inputs start to stop, in the format's carrier."""
+    stretch = _stretch(values, start, stop, length)
+    if dtype.is_integer or stretch.dtype.kind in "iu" or stretch.itemsize > 4:
+        return dtype.round(stretch)
+    # From fp32 or narrower a plain conversion rounds once, and is many times quicker.
+    with np.errstate(all="ignore"):
+        narrow = stretch.astype(np.float32, copy=False).astype(dtype.storage, copy=False)
+        return narrow.astype(np.float32, copy=False)
+
+
 def given_blocks(points: Columns, dtype: Format, lengths: Mapping[str, int]) -> Listed:
     first = next(iter(points))
     total = points[first].size // lengths.get(first, 1)
@@ -78,8 +107,8 @@ def given_blocks(points: Columns, dtype: Format, lengths: Mapping[str, int]) -> 
 
     def fetch(chunk: int) -> Columns:
         return {
-            name: dtype.round(
-                _stretch(values, chunk * step, (chunk + 1) * step, lengths.get(name, 0))
+            name: rounded_stretch(
+                values, chunk * step, (chunk + 1) * step, lengths.get(name, 0), dtype
             )
             for name, values in points.items()
         }
@@ -146,4 +175,11 @@ def sorted_blocks(
 
 
 def _sorted_by_ordinal(values: Array, dtype: Format) -> Array:
-    return dtype.values(np.sort(dtype.ordinals(values)))
+    if dtype.is_integer:
+        return np.sort(values)
+
+    def flipped(bits: Array) -> Array:
+        """Between float32's bit patterns and integers that rise with its values, either way."""
+        return np.asarray(bits ^ ((bits >> 31) & 0x7FFFFFFF))
+
+    return flipped(np.sort(flipped(values.view(np.int32)))).view(np.float32)

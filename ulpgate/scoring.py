@@ -304,9 +304,9 @@ class Scorer:
 
     def is_nearest(self, role: str, y: Value, error: Value, reference: Ball, scale: Value) -> Value:
         """A reference within its bound of a tie may round either way, and is marked."""
-        low, high = (
-            rounded(reference.value + side * reference.error, self.output) for side in (-1, 1)
-        )
+        # A bound under fp64's last bit would vanish in the sum.
+        reach = reference.is_exact.select(0, abs(reference.value).fma(2.0**-52, reference.error))
+        low, high = (rounded(reference.value + side * reach, self.output) for side in (-1, 1))
         right, undecided = y.eq(low) | y.eq(high), low < high
         if not self.output.has_infinity:
             right |= y.is_nan() & (low.is_nan() | high.is_nan())

@@ -10,6 +10,7 @@ import numpy as np
 from approximations import reals
 from approximations.formats import Array
 from ulpgate import functions
+from ulpgate.errors import RequestError
 from ulpgate.inputs.blocks import Columns
 from ulpgate.reference.pointwise import Inputs
 from ulpgate.reference.record import Recorded, record
@@ -116,9 +117,12 @@ def special_points(engine: Engine) -> list[Point]:
             for value in values
         ]
     columns = dict(zip(case.variables, np.array(rows, np.float32).T.copy(), strict=True))
-    results = [
-        results_at(engine, role, columns)[:, 0].tolist() for role in ROLES[: len(case.sides)]
-    ]
+    try:
+        results = [
+            results_at(engine, role, columns)[:, 0].tolist() for role in ROLES[: len(case.sides)]
+        ]
+    except RequestError:
+        return []  # a user's function may refuse them, and they are outside the verdict
     points = []
     for index, at_index in enumerate(zip(*results, strict=True)):
         inputs = {name: column[index, ...] for name, column in columns.items()}

@@ -73,7 +73,8 @@ def _witness(engine: Engine, lead: Lead) -> Witness | None:
             return False
         with reals.precision(256):
             gap = abs(reals.to_double(reals.apply("sub", a, b)))
-        return gap > case.limit.allowed(max(abs(y), scale), case.output)
+        # The sweep may have told an error from its threshold more finely than doubles can here.
+        return gap > case.limit.allowed(max(abs(y), scale), case.output) * (1 - 2.0**-40)
 
     error, ulps = example.errors()
     candidate, *baseline = example.results

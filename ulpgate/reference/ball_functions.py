@@ -344,7 +344,9 @@ def fmod(a: Ball, b: Ball, precise: bool) -> Ball:
     if flat_a.error.holds(0) and flat_b.error.holds(0):
         return direct
     whole = balls.multiply(divide_whole(a, b, precise), b, precise)
-    return choose(flat_a.is_exact & flat_b.is_exact, direct, balls.add(a, -whole, precise))
+    unchanged = flat_b.is_exact & abs(flat_b.value).eq(math.inf) & flat_a.value.is_finite()
+    rest = choose(unchanged, flat_a, balls.add(a, -whole, precise))
+    return choose(flat_a.is_exact & flat_b.is_exact, direct, rest)
 
 
 RULES: dict[str, Callable[..., Ball]] = {

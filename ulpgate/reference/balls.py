@@ -187,7 +187,7 @@ def _checked(result: Ball, a: Ball, b: Ball, op: str) -> Ball:
 
 def _joined(head: Value, low: Value, error: Value, reach: float) -> Ball:
     value, tail = two_sum(head, low)
-    return Ball(low.eq(0).select(head, value), error, tail, reach=reach)
+    return Ball((abs(low) > 0).select(value, head), error, tail, reach=reach)
 
 
 def add(a: Ball, b: Ball, precise: bool) -> Ball:

@@ -35,7 +35,7 @@ def is_pinned(value: reals.Real) -> bool:
         return True
     return bool(
         value.is_finite()
-        and (value.rel_accuracy_bits() > 64 or abs(value) < _NEGLIGIBLE or abs(value) > FAR)
+        and (value.rel_accuracy_bits() >= 64 or abs(value) < _NEGLIGIBLE or abs(value) > FAR)
     )
 
 

@@ -15,6 +15,7 @@ from approximations.operations import EXTREMA, OPERATIONS
 from ulpgate.reference.pointwise import Inputs, elements, is_pinned, pinned_values
 
 _DIGITS = 25
+_MAX_EXPONENT = 2_000
 _local = threading.local()
 
 
@@ -67,7 +68,7 @@ def _as_mpf(context: Any, value: reals.Real) -> Any:
 
 
 def _values(context: Any, graph: Graph, enclosures: list[Value]) -> Value:
-    """mpmath does the mathematics. Special values and exact decisions come from rung 3."""
+    """mpmath does the mathematics. Special or vast values and exact decisions come from rung 3."""
     values: list[Value] = []
     for node, enclosure in zip(graph.nodes, enclosures, strict=True):
         operands = [values[arg] for arg in node.args]
@@ -97,6 +98,13 @@ def _step(context: Any, node: Node, op: str, enclosure: reals.Real, *operands: A
         if op in EXTREMA:
             return max(operands) if op.endswith("max") else min(operands)
         form = OPERATIONS[op].mpmath
+        # mpmath's functions work in fixed point, and stall or abort on exponents like these.
+        if (
+            OPERATIONS[op].library
+            and op != "log"
+            and any(item and abs(context.mag(item)) > _MAX_EXPONENT for item in operands)
+        ):
+            form = None
         is_decision = (op == "div" and node.format.is_integer) or (
             op == "atan2" and not operands[0]
         )

@@ -8,6 +8,7 @@ import { compactCount, count, counted, percent } from "./numbers.js";
 import { editRequest } from "./requests.js";
 import {
   badge,
+  entryCode,
   FLOAT_FORMATS,
   FORMATS,
   INTEGER_FORMATS,
@@ -58,13 +59,11 @@ function refreshCell(cell) {
 
 function entryName(entry) {
   const edit = () => editRequest({ approximation: entry.id });
-  // Lets a long id break after its project on a phone.
-  const parts = entry.id.split(/(?<=[._])/).map((part) => [part, h("wbr")]);
   return [
     h(
       "button.link",
       { type: "button", title: "Open in the form", onclick: edit },
-      h("code", parts),
+      entryCode(entry.id),
     ),
     h("span.description", { title: entry.source }, entry.description),
   ];

@@ -126,7 +126,7 @@ export function errorCurve(result, axis, measure, colours, width) {
     hovertext: bins.map((bin) => binText(bin, variables)),
     hoverinfo: "text",
     mode: "markers",
-    marker: { opacity: 0 },
+    marker: { color: "transparent" },
     showlegend: false,
   };
   const laneLabel = ({ name }) => (width < 500 ? name.replace("baseline", "base.") : name);

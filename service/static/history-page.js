@@ -24,13 +24,20 @@ function row(item, reload) {
     if (await confirmed("Delete this report?", message, "Delete"))
       await deleteReport(item.id).then(reload);
   };
+  // Its verdict is for the changed ranges or tolerance, and must not pass for the entry's.
+  const isChanged = !item.as_catalogued && item.results.some((result) => result.approximation);
   const formats = [...new Set(item.results.map((result) => result.dtype))].join(", ");
   const when = new Date(item.created_at).toLocaleString(undefined, {
     dateStyle: "medium",
     timeStyle: "short",
   });
   return [
-    h("a", { href: reportLink(item.id) }, h("code", item.title)),
+    h(
+      "a",
+      { href: reportLink(item.id) },
+      h("code", item.title),
+      isChanged && h("span.hint", " with changes"),
+    ),
     outcome(item),
     [
       formats,

@@ -5,7 +5,7 @@ import { cancelReport, follow, isUnfinished, listReports, submit } from "./api.j
 import { guarded, toast } from "./dom.js";
 import { rank } from "./vocabulary.js";
 
-const PAGE_SIZE = 200;
+const PAGE_SIZE = 500;
 // Few enough that one browser does not fill the service's queue.
 const JOBS_AT_ONCE = 3;
 
@@ -35,21 +35,28 @@ function cellsOf(report) {
 }
 
 /** Only reports of entries as catalogued count: a narrowed range must not mark a cell safe. */
-export async function loadCells() {
+async function cataloguedReports(status) {
   const reports = [];
-  for (
-    let page;
-    !page || (page.items.length && reports.length < page.total);
-    reports.push(...page.items)
-  ) {
+  let page;
+  do {
     page = await listReports({
       as_catalogued: true,
-      status: "done",
+      status,
       limit: PAGE_SIZE,
       offset: reports.length,
     });
+    reports.push(...page.items);
+  } while (page.items.length && reports.length < page.total);
+  return reports;
+}
+
+export async function loadCells() {
+  // Jobs from before a reload, or from someone else. Read first, so that one that ends now is seen.
+  for (const report of await cataloguedReports("running")) {
+    const keys = [...cellsOf(report).keys()].filter((key) => !pending.has(key));
+    if (keys.length) track(keys, { status: "running", progress: report.progress }, report);
   }
-  const oldestFirst = reports.filter((report) => report.as_catalogued).reverse();
+  const oldestFirst = (await cataloguedReports("done")).reverse();
   finished = new Map(oldestFirst.flatMap((report) => [...cellsOf(report)]));
 }
 
@@ -69,14 +76,16 @@ function dropWaiting() {
 export function stop() {
   dropWaiting();
   // Each job cancels itself at its next poll, by which time it has an id.
-  for (const state of pending.values()) state.isStopped = true;
+  for (const state of pending.values()) state.isStopped = state.isOwn;
   announce();
 }
 
 function startJobs() {
   while (running < JOBS_AT_ONCE && waiting.length) {
     running += 1;
-    run(waiting.shift()).then(() => {
+    const request = waiting.shift();
+    const key = keyOf(request.approximation, request.dtype);
+    track([key], { status: "queued", isOwn: true }, submit(request)).then(() => {
       running -= 1;
       startJobs();
     });
@@ -84,25 +93,26 @@ function startJobs() {
   announce();
 }
 
-async function run(request) {
-  const key = keyOf(request.approximation, request.dtype);
-  const state = pending.get(key);
+/** Follows a job, and shows `state` in its cells until it is over. */
+async function track(keys, state, job) {
   const onUpdate = ({ id, status, progress }) => {
     if (state.isStopped) guarded(cancelReport)(id);
     Object.assign(state, { id, status, progress, isStopped: false });
     announce();
   };
+  for (const key of keys) pending.set(key, state);
   try {
-    const report = await follow(await submit(request), onUpdate);
-    for (const cell of cellsOf(report)) finished.set(...cell);
-    if (report.status === "failed") pending.set(key, { status: "failed", error: report.error });
-    else pending.delete(key);
+    const report = await follow(await job, onUpdate);
+    if (report.status === "failed") Object.assign(state, { status: "failed", error: report.error });
+    else for (const key of keys) pending.delete(key);
+    if (report.status === "done") for (const cell of cellsOf(report)) finished.set(...cell);
   } catch (error) {
-    pending.set(key, { status: "failed", error: error.message });
-    toast(`${key}: ${error.message}`);
+    Object.assign(state, { status: "failed", error: error.message });
+    toast(`${keys[0]}: ${error.message}`);
     // Anything but a fault of this one request would fail the rest as well.
-    if (error.status !== 422) dropWaiting();
+    if (![404, 422].includes(error.status)) dropWaiting();
   }
+  announce();
 }
 
 export const isEmpty = (cell) => !cell || !(cell.verdict || isUnfinished(cell));

@@ -54,13 +54,18 @@ function themed(layout, colours, width) {
     automargin: true,
   };
   const font = { family: getComputedStyle(document.body).fontFamily, size: width < 500 ? 11 : 12 };
+  // On a phone the legend needs the margins' width too.
+  const legendPlace =
+    width < 400
+      ? { xref: "container", yref: "container", y: 1, yanchor: "top" }
+      : { y: 1.01, yanchor: "bottom" };
   return {
     width,
     font: { ...font, color: colours.muted },
     paper_bgcolor: colours.card,
     plot_bgcolor: colours.card,
     margin: { l: 8, r: 12, t: 8, b: 8 },
-    legend: { orientation: "h", x: 0, y: 1.01, yanchor: "bottom", font: { color: colours.text } },
+    legend: { orientation: "h", x: 0, ...legendPlace, font: { color: colours.text } },
     hoverlabel: {
       bgcolor: colours.card,
       bordercolor: colours.muted,

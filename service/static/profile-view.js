@@ -109,7 +109,7 @@ function rangeList(result, ranges) {
   ];
 }
 
-export function rangesSection(result) {
+export function rangeSections(result) {
   const [name] = result.profile.variables;
   const list = (title, hint, ranges) =>
     ranges.length > 0 &&

@@ -10,6 +10,7 @@ import { resultView } from "./result-view.js";
 import {
   asImplementation,
   badge,
+  entryCode,
   formatText,
   lengthText,
   reportLink,
@@ -101,7 +102,7 @@ function picker({ results, verdict }, first, choose) {
   if (rows.size === 1) return h("nav.tabs", { "aria-label": "Results" }, buttons);
   const formats = [...new Set(results.map((result) => result.dtype))];
   const row = ([name, indices]) => [
-    h("code", name),
+    entryCode(name),
     ...formats.map((dtype) =>
       indices.filter((index) => results[index].dtype === dtype).map((index) => buttons[index]),
     ),

@@ -38,12 +38,12 @@ export function requestOf(report, result) {
 }
 
 /** Keeps the entry's name on a request that still judges the entry's own formulas. */
-export const named = (request, { approximation }) =>
+export const withEntryName = (request, { approximation }) =>
   approximation ? { approximation, ...request } : request;
 
 export function onRanges(result, ranges) {
   const { request } = result;
-  return named({ ...request, ranges: { ...request.ranges, ...ranges } }, result);
+  return withEntryName({ ...request, ranges: { ...request.ranges, ...ranges } }, result);
 }
 
 export function referenceOf({ reference, baseline, candidate }) {

@@ -6,9 +6,16 @@ import { textLink } from "./export-links.js";
 import { familiesSection } from "./families-view.js";
 import { measuresSections, pointSections } from "./measures-view.js";
 import { count, errorSize, interval, short } from "./numbers.js";
-import { profileSection, rangesSection } from "./profile-view.js";
-import { editRequest, named, referenceOf, requestOf, run, withCandidate } from "./requests.js";
-import { asImplementation, badge, formatText, toleranceText, VERDICTS } from "./vocabulary.js";
+import { profileSection, rangeSections } from "./profile-view.js";
+import {
+  editRequest,
+  withEntryName,
+  referenceOf,
+  requestOf,
+  run,
+  withCandidate,
+} from "./requests.js";
+import { asImplementation, badge, formatText, toleranceText } from "./vocabulary.js";
 import { witnessSection } from "./witness-view.js";
 
 /** A summary puts formulas between backticks. */
@@ -37,12 +44,7 @@ function verdictCard(result) {
   return h(
     "section.card.verdict",
     { class: verdict, "aria-label": "Verdict" },
-    h(
-      "div.headline",
-      badge(verdict),
-      h("strong", formatText(result)),
-      h("span.hint", VERDICTS[verdict].meaning),
-    ),
+    h("div.headline", badge(verdict), h("strong", formatText(result))),
     h("p.lead", prose(lead)),
     h(
       "ul.sentences",
@@ -59,7 +61,7 @@ function figuresCard(result) {
     h("span.chip", preset, badge(each)),
   );
   return h(
-    "section.card",
+    "section.card.in-figures",
     { "aria-label": "In figures" },
     h(
       "dl.headline-figures",
@@ -119,7 +121,7 @@ function requestCard(report, index) {
         !report.request.repair &&
         button(
           "Find repairs",
-          () => run(named({ ...requestOf(report, result), repair: true }, result)),
+          () => run(withEntryName({ ...requestOf(report, result), repair: true }, result)),
           { class: "primary" },
         ),
     ),
@@ -147,7 +149,7 @@ function repairsSection(report, result) {
           badge(repair.verdict),
           " ",
           prose(repair.description),
-          h("span.hint", ` · cost ${short(repair.cost)}`),
+          h("span.hint", ` Cost: ${short(repair.cost)}× the candidate's.`),
         ),
         source(repair.candidate),
       ),
@@ -165,15 +167,12 @@ function repairsSection(report, result) {
 export function resultView(report, index, signal) {
   const result = report.results[index];
   return [
-    h(
-      "div.columns.wide-first",
-      verdictCard(result),
-      h("div.page.aside", requestCard(report, index), figuresCard(result)),
-    ),
+    h("div.columns.wide-first", verdictCard(result), requestCard(report, index)),
+    figuresCard(result),
     repairsSection(report, result),
     profileSection(result, signal),
     familiesSection(result, signal),
-    rangesSection(result),
+    rangeSections(result),
     witnessSection(report, index),
     measuresSections(result, signal),
     pointSections(result),

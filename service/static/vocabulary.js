@@ -49,6 +49,13 @@ export function badge(verdict) {
   );
 }
 
+/** An id that breaks between its words on a phone. */
+export const entryCode = (id) =>
+  h(
+    "code",
+    id.split(/(?<=[._])/).map((part) => [part, h("wbr")]),
+  );
+
 export const rank = ({ verdict }) => Object.keys(VERDICTS).indexOf(verdict);
 
 /** The first of the items with the worst verdict. */

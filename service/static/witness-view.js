@@ -7,12 +7,12 @@ import { textLink } from "./export-links.js";
 import { count, errorSize, short, toJson, toNumber } from "./numbers.js";
 
 const CAUSES = {
-  overflow: "goes infinite",
+  overflow: "overflows",
   domain: "gives NaN",
   underflow: "underflows to zero",
   approximation: "is too far from the reference, even in exact arithmetic",
   cancellation: "cancels, and magnifies earlier rounding error",
-  rounding: "adds the most rounding error",
+  rounding: "loses too much in rounding",
 };
 const ELEMENTS_SHOWN = 4;
 

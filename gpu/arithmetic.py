@@ -74,7 +74,7 @@ def _in_fp32(op: str, operands: list[Value], options: Options) -> Value:
     if options.fast_math:
         function = "__fdividef" if op == "div" else row.cuda_fast or function
     if function:
-        # Were it inlined, a product that ends one function could fuse with a sum that starts the next.
+        # Inlined, a product that ends one function could fuse with a sum that starts the next.
         body = f" return {function}({', '.join('abc'[: len(operands)])}); "
         name = f"fast_{function[2:]}" if function.startswith("__") else f"cuda_{function}"
         return _call(name, body, operands, "__noinline__")

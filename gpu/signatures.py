@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from approximations.errors import FormulaError
 
 _PREFERRED = "candidate"
-_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?(?:\*/|\Z)|"(?:\\.|[^"\\\n])*"', re.DOTALL)
+_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?(?:\*/|\Z)|"(?:\\.|[^"\\\n])*"?', re.DOTALL)
 _DIRECTIVE = re.compile(r"(?m)^[ \t]*#(?:.*\\\r?\n)*.*")
 _HEAD = re.compile(r"\b(\w+)\s*\(([^()]*)\)\s*(?:noexcept\s*)?(?:->([^()]*))?$")
 
@@ -72,9 +72,7 @@ def _signature(code: str, start: int, end: int) -> Signature | None:
         return None
     position, parameters = position_of(code, head.start()), []
     for declared in head[2].split(","):
-        if "*" in declared.partition("=")[0]:
-            parameters.append((declared, "a pointer"))
-        elif "=" not in declared and (words := re.findall(r"\w+", declared)) not in ([], ["void"]):
+        if "=" not in declared and (words := re.findall(r"\w+", declared)) not in ([], ["void"]):
             parameters.append((" ".join(words[:-1]), words[-1]))
     returns = head[3] or code[start : head.start()].rpartition(">")[2]
     return Signature(head[1], returns, tuple(parameters), position)

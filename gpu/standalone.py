@@ -88,7 +88,7 @@ class _File:
 
 
 class _Steps:
-    """The algebra in which an operation is one instruction: if need be, a call of a new function."""
+    """The algebra in which an operation is one instruction, or a call of a new function."""
 
     def __init__(self, file: _File, builder: Builder, graph: Graph) -> None:
         self.graph, self._file, self._builder = graph, file, builder

@@ -1,7 +1,7 @@
 """A lane program as a CUDA kernel that tallies on the device, and the memory that it expects.
 
-A launch makes one copy each way. `given` is a table of byte offsets, one per buffer, followed by the
-inputs. `results` is the tallies followed by the wanted outputs; an unwanted one's offset is -1.
+A launch makes one copy each way. `given` is a table of byte offsets, one per buffer, and then
+the inputs. `results` is the tallies and then the wanted outputs; an unwanted one's offset is -1.
 """
 
 from collections.abc import Mapping

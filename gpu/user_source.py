@@ -110,7 +110,7 @@ def _without_includes(source: str) -> str:
     ):
         if found[2] not in _PROVIDED_HEADERS:
             raise FormulaError(
-                f"{found[1][:80]} cannot be included; the headers are {', '.join(_PROVIDED_HEADERS)}",
+                f"{found[1][:80]} cannot be included, only {', '.join(_PROVIDED_HEADERS)}",
                 position_of(source, found.start(1)),
             )
         source = source[: found.start()] + " " * len(found[0]) + source[found.end() :]
@@ -141,12 +141,12 @@ def _adapted(source: str, signature: Signature, working: Format) -> DeviceFuncti
     call = f"{name}_source::{signature.name}({', '.join(arguments)})"
     lines = [
         f"namespace {name}_source {{",
-        *(f'#pragma push_macro("{macro}")' for macro in macros),
         f'#line 1 "{_FILE}"\n{source}\n\n}}',
-        *(f'#pragma pop_macro("{macro}")' for macro in macros),
+        *(f"#undef {macro}" for macro in macros),
         f'#line {signature.position[0]} "{_FILE}"',
         # Not inlined, so that the sweep and a witness run the very same code.
-        f"__device__ __noinline__ {kind} {name}({', '.join(parameters)}) {{ return {widen}({call}); }}",
+        f"__device__ __noinline__ {kind} {name}({', '.join(parameters)}) "
+        f"{{ return {widen}({call}); }}",
         '#line 1 "generated.cu"\n',
     ]
     return DeviceFunction(name, (*dict.fromkeys(definitions), "\n".join(lines)), gives_integer)

@@ -12,7 +12,7 @@ from ulpgate.evaluation import evaluate
 from ulpgate.plan import Plan
 from ulpgate.self_check import check_device
 
-_TRIAL = "#include <cuda_bf16.h>\n__global__ void trial(__half* x) { *x = __hadd_rn(*x, *x); }"
+_TRIAL = "#include <cuda_fp16.h>\n__global__ void trial(__half* x) { *x = __hadd_rn(*x, *x); }"
 
 
 @dataclass(frozen=True)
@@ -86,5 +86,5 @@ def _driver() -> str:
 
 
 def _compiler() -> str:
-    compile_source(f"#include <cuda_fp16.h>\n{_TRIAL}", 80)
+    compile_source(_TRIAL, 80)
     return f"CuPy {toolkit().cupy.__version__}, NVRTC {toolkit().version}, {' '.join(OPTIONS)}"

@@ -33,7 +33,7 @@ class Shim:
     asarray = asnumpy = staticmethod(np.array)
 
     def __init__(self, folder):
-        self._folder, self._lock, self.launches = folder, threading.Lock(), []
+        self._folder, self._lock = folder, threading.Lock()
         for header in _HEADERS:
             (folder / header).touch()
         self._runtime = folder / "shim.so"
@@ -50,6 +50,10 @@ class Shim:
     @staticmethod
     def empty(size, dtype):
         return np.full(size, 0x7F, dtype)  # not zeros, which would hide a read before a write
+
+    @staticmethod
+    def get_default_memory_pool():
+        return SimpleNamespace(free_all_blocks=lambda: None)
 
     def compile_source(self, source, architecture):
         """The "cubin" is the path of a library, with a `thread_NAME` for each kernel."""
@@ -70,7 +74,6 @@ class Shim:
     def launch(self, library, name, grid, block, arguments):
         words = [item.ctypes.data if isinstance(item, np.ndarray) else item for item in arguments]
         with self._lock:
-            self.launches.append(grid)
             packed = (ctypes.c_longlong * len(words))(*map(int, words))
             library.run_grid(library[f"thread_{name}"], packed, *grid, *block)
 
@@ -105,7 +108,7 @@ def shim(_built_shim, monkeypatch):
 
 
 @pytest.fixture
-def real_gpu(request):
+def real_gpu():
     try:
         return backends.backend_named("gpu")
     except MissingError as error:

@@ -7,7 +7,11 @@ from approximations.graph import Options
 from approximations.lowering import lower
 from approximations.operations import OPERATIONS
 from approximations.parser import parse
+from ulpgate.plan import make_plan
+from ulpgate.request import read_request
 
+# These functions are the ones for which the fast reference calls the target's own doubles.
+CALLING_REFERENCE = "cbrt(x) + erfinv(x/7e4) + erfcinv(1 + x/7e4) + sin(x*2**40) + fmod(x, 3)"
 _INFIX = {"and": "(x and y)", "or": "(x or y)", "not": "(not x)"}
 
 
@@ -51,3 +55,7 @@ def hard_inputs(dtype, count=600):
 
 def bits(values):
     return values if values.dtype.kind == "i" else np.where(np.isnan(values), -1, values.view("i4"))
+
+
+def plan_of(**fields):
+    return make_plan(read_request(fields))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ulpgate
+from tests.gpu.formulas import CALLING_REFERENCE
 
 _ROWS = np.random.default_rng(0).normal(30, 1, (5, 300)).tolist()
 _NEAR_ONE = [1 - 2.0**-10, 1 + 2.0**-10]
@@ -12,7 +13,11 @@ REQUESTS = {
         "candidate": "sqrt(x*x + 1) - x", "baseline": "1/(sqrt(x*x + 1) + x)", "dtype": "fp16",
     },
     "a reference with functions, and ftz": {
-        "candidate": {"formula": "x - x*x/2", "ftz": True}, "reference": "log1p(x)", "dtype": "bf16",
+        "candidate": {"formula": "x - x*x/2", "ftz": True}, "reference": "log1p(x)",
+        "dtype": "bf16",
+    },
+    "a reference that calls the library": {
+        "candidate": "x*3", "reference": CALLING_REFERENCE, "dtype": "fp8e5m2",
     },
     "polynomial references": {
         "candidate": "x*0", "reference": "0.5*x*(1 + erf(x/sqrt(2)))", "dtype": "fp32",

@@ -200,10 +200,10 @@ export function lengthField(request) {
       .replaceAll(/\s*=\s*/g, "=")
       .split(/[\s,]+/)
       .filter(Boolean);
-    if (parts.some((part) => /^0\d\d$/.test(part))) {
+    if (/\b\d{1,3},\d{3}\b/.test(input.value)) {
       throw new ApiError(422, {
         field: "length",
-        message: "a comma separates lengths; write 1024, not 1,024",
+        message: "this could be one length or several; drop the comma, or put a space after it",
       });
     }
     if (!parts.length) return null;

@@ -1,67 +1,33 @@
 """A real service and a real Chromium. A console error or an outside request fails any test."""
 
-import os
-import re
 import shutil
-import subprocess
-import sys
-import time
-from contextlib import contextmanager
 from pathlib import Path
 
-import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.service.harness import serving
+
 PATIENCE_MS = 90_000  # only a failing test waits this long
-TOKEN = "correct horse"
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-gpu"]
 
 expect.set_options(timeout=PATIENCE_MS)
 
 
-@contextmanager
-def _serving(folder, **settings):
-    """Yields the service's address. It has the entries of this folder's catalogue.toml too."""
-    inherited = {name: text for name, text in os.environ.items() if not name.startswith("ULPGATE_")}
-    settings |= {"port": 0, "data": folder / "data", "catalogue": Path(__file__).parent}
-    own = {f"ULPGATE_{name.upper()}": str(value) for name, value in settings.items()}
-    log = folder / "log"
-    command = [sys.executable, "-m", "service.cli", "serve"]
-    with log.open("w") as output:
-        process = subprocess.Popen(command, env=inherited | own, stdout=output, stderr=output)
-    try:
-        deadline = time.monotonic() + PATIENCE_MS / 1000
-        while not (found := re.search(r"http://127\.0\.0\.1:\d+(?=\D)", log.read_text())):
-            assert process.poll() is None, log.read_text()
-            assert time.monotonic() < deadline, log.read_text()
-            time.sleep(0.1)
-        yield found[0]
-    finally:
-        process.terminate()
-        process.wait()
-
-
 @pytest.fixture(scope="session")
 def open_service(tmp_path_factory):
-    with _serving(tmp_path_factory.mktemp("open")) as address:
-        yield address
-
-
-@pytest.fixture
-def locked_service(tmp_path):
-    """The address and token of a service that needs one."""
-    with _serving(tmp_path, token=TOKEN) as address:
-        yield address, TOKEN
+    """It has the entries of this folder's catalogue.toml too."""
+    folder, catalogue = tmp_path_factory.mktemp("dashboard"), Path(__file__).parent
+    with serving(folder, ULPGATE_CATALOGUE=str(catalogue)) as server:
+        yield server
 
 
 @pytest.fixture
 def api(open_service):
-    """A client of the open service, which starts each test with no reports."""
-    with httpx.Client(base_url=open_service, timeout=PATIENCE_MS / 1000, trust_env=False) as client:
-        yield client
-        for item in client.get("/reports", params={"limit": 1000}).json()["items"]:
-            client.delete(f"/reports/{item['id']}")
+    """The open service, which starts each test with no reports."""
+    yield open_service
+    for item in open_service.get("/reports").json()["items"]:
+        open_service.delete(f"/reports/{item['id']}")
 
 
 # Not for the session: Playwright keeps an event loop running, which other tests must not meet.
@@ -114,9 +80,9 @@ def visit(browser, refusals):
 
 
 @pytest.fixture
-def dashboard(api, visit, open_service):
+def dashboard(api, visit):
     """Opens a page of the open service, such as `#/history`."""
-    return lambda fragment, **options: visit(open_service, fragment, **options)
+    return lambda fragment, **options: visit(api.url, fragment, **options)
 
 
 @pytest.fixture
@@ -124,7 +90,7 @@ def report_page(api, dashboard):
     """Evaluates a request and opens its report. `alter` may change the report on its way."""
 
     def open_report(request, alter=None, **options):
-        report = api.post("/evaluate", json=request).raise_for_status().json()
+        report = api.report(request)
         link = f"#/reports/{report['id']}"
         if alter is None:
             return dashboard(link, **options)

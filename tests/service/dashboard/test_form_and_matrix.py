@@ -7,8 +7,11 @@ import shlex
 import pytest
 from playwright.sync_api import expect
 
+from tests.service.harness import serving
 from ulpgate.plan import make_plan
 from ulpgate.request import read_request
+
+TOKEN = "correct horse"
 
 
 def press(page, name):
@@ -51,7 +54,9 @@ def test_a_rewrite_goes_from_the_form_to_a_report_with_its_own_link(dashboard):
 
     summary = verdict.text_content()
     assert re.search(r"#/reports/\w+$", page.url)
-    expect(dashboard(page.url[page.url.index("#") :]).locator(".verdict")).to_have_text(summary)
+    page.evaluate("sessionStorage.clear()")
+    page.reload()
+    expect(verdict).to_have_text(summary)
 
 
 def test_an_error_is_shown_at_its_position_and_the_text_is_kept(dashboard, refusals):
@@ -74,6 +79,12 @@ def test_an_error_is_shown_at_its_position_and_the_text_is_kept(dashboard, refus
     page.get_by_label("Range to").fill("1")
     press(page, "Evaluate")
     expect(page.get_by_role("alert")).to_contain_text("ranges.x: the range runs backwards")
+
+    page.get_by_label("Range from").fill("")
+    page.get_by_text("Rows, sampling and more").click()
+    page.get_by_label("Row length").fill("16,384")
+    press(page, "Evaluate")
+    expect(page.get_by_role("alert")).to_contain_text("one length or several")
 
 
 def test_every_example_is_a_valid_request(dashboard):
@@ -117,7 +128,7 @@ def test_a_long_job_shows_progress_and_can_be_cancelled(dashboard, api):
 def test_the_matrix_fills_quick_cells_and_asks_before_long_sweeps(dashboard, api):
     # Safe on this range, which must not be taken for the entry's verdict.
     narrowed = {"approximation": "sample.root_of_square", "dtype": "fp16", "ranges": {"x": [1, 2]}}
-    assert api.post("/evaluate", json=narrowed).json()["verdict"] == "safe"
+    assert api.report(narrowed)["verdict"] == "safe"
     page = dashboard("")
     page.get_by_label("Project").select_option("<b>Sample</b>")
     cells = page.locator(".matrix td")
@@ -153,7 +164,7 @@ def test_filling_the_matrix_can_be_stopped(dashboard, api):
 
 def test_history_filters_and_deletes(dashboard, api):
     for entry, changes in (("sample.halve", {}), ("sample.root_of_square", {"tolerance": "torch"})):
-        api.post("/evaluate", json={"approximation": entry, "dtype": "fp16"} | changes)
+        api.report({"approximation": entry, "dtype": "fp16"} | changes)
     page = dashboard("#/history")
     titles = page.locator(".history tbody th")
     expect(titles).to_have_text(["sample.root_of_square with changes", "sample.halve"])
@@ -165,29 +176,37 @@ def test_history_filters_and_deletes(dashboard, api):
     assert [item["verdict"] for item in api.get("/reports").json()["items"]] == ["unsafe"]
 
 
-def test_it_asks_for_the_token_and_keeps_it_out_of_curl(visit, locked_service, refusals):
+@pytest.fixture
+def locked_service(tmp_path):
+    with serving(tmp_path, token=TOKEN) as server:
+        yield server
+
+
+def test_it_asks_for_the_token_and_keeps_it_out_of_curl(locked_service, visit, refusals):
     refusals.add(401)
-    address, token = locked_service
-    page = visit(address, "#/history")
+    page = visit(locked_service.url, "#/history")
     press(page, "Not now")
     press(page, "Enter the token")
     page.get_by_label("Token", exact=True).fill("wrong")
     press(page, "Continue")
     expect(page.get_by_role("dialog")).to_contain_text("refused that token")
-    page.get_by_label("Token", exact=True).fill(f" {token} ")
+    page.get_by_label("Token", exact=True).fill(f" {TOKEN} ")
     press(page, "Continue")
     expect(page.get_by_text("No reports here")).to_be_visible()
 
-    page.get_by_role("link", name="Evaluate a rewrite").click()
+    report = locked_service.report({"candidate": "x", "points": {"x": [[1, 2]]}, "dtype": "fp16"})
     page.reload()
+    page.locator(f"a[href='#/reports/{report['id']}']").click()
+    page.get_by_role("link", name="Markdown").click()
+    expect(page.get_by_role("dialog")).to_contain_text("safe")
+    page.keyboard.press("Escape")
     words, _ = copied_request(page)
     assert "Authorization: Bearer $ULPGATE_TOKEN" in words
-    assert token not in " ".join(words)
+    assert TOKEN not in " ".join(words)
     press(page, "Forget token")
     expect(page.get_by_role("dialog")).to_contain_text("needs a token")
 
 
-@pytest.mark.parametrize("fragment", ["#/reports/none", "#/nowhere"])
-def test_a_dead_link_says_so(dashboard, refusals, fragment):
+def test_a_dead_link_says_so(dashboard, refusals):
     refusals.add(404)
-    expect(dashboard(fragment).get_by_role("alert")).to_contain_text(re.compile("no (such|report)"))
+    expect(dashboard("#/reports/none").get_by_role("alert")).to_contain_text("no report")

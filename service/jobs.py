@@ -26,6 +26,7 @@ from ulpgate.report import Status
 MAX_CRASHES = 3
 # A job may be what brings the whole server down, so starts are counted in the store too.
 MAX_STARTS = 5
+LONG_NICENESS = 12
 _log = logging.getLogger("ulpgate")
 
 
@@ -40,7 +41,7 @@ class _Lane:
 
 _LANES = (
     _Lane(takes_short=True, niceness=3, is_prestarted=True),
-    _Lane(takes_short=False, niceness=12),
+    _Lane(takes_short=False, niceness=LONG_NICENESS),
     # For when a job that looked short is not.
     _Lane(takes_short=True, niceness=3, patience=1.5, is_kept_warm=False),
 )

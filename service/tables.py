@@ -5,7 +5,7 @@ import io
 import re
 from typing import Any
 
-from service.wording import headline, inputs_text, measure_rows, repair_text
+from service.wording import headline, inputs_text, measure_rows, repair_text, skipped_text
 from ulpgate.report import Measures, Report, Result
 
 _OWN_COLUMNS = (
@@ -69,12 +69,11 @@ def as_markdown(report: Report) -> str:
             rows = [[family.name, family.summary] for family in result.families]
             blocks.append(_table([["Row family", "Finding"], *rows]))
         for repair in result.repairs:
-            note = f"Repair ({repair.verdict}, cost {repair.cost:g}): {repair.description}"
+            note = (
+                f"Repair ({repair.verdict}, {repair.cost:.3g} times the cost): {repair.description}"
+            )
             blocks += [_plain(note), _code(repair_text(repair))]
-    blocks += [
-        _plain(f"Skipped in {one.dtype}: {one.approximation} {one.reason}.")
-        for one in report.skipped
-    ]
+    blocks += [_plain(skipped_text(skipped)) for skipped in report.skipped]
     return "\n\n".join(blocks) + "\n"
 
 

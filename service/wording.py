@@ -2,7 +2,7 @@
 
 import json
 
-from ulpgate.report import InputValues, Repair, Result, Witness
+from ulpgate.report import InputValues, Repair, Result, Skipped, Witness
 
 _SHOWN_ELEMENTS = 8
 _MEASURES = {
@@ -65,3 +65,7 @@ def inputs_text(witness: Witness) -> str:
 def repair_text(repair: Repair) -> str:
     """As `--candidate` takes it."""
     return repair.candidate if isinstance(repair.candidate, str) else json.dumps(repair.candidate)
+
+
+def skipped_text(skipped: Skipped) -> str:
+    return f"Skipped {skipped.approximation} in {skipped.dtype}: {skipped.reason}"

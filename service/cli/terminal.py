@@ -13,7 +13,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from service.wording import figure, headline, inputs_text, measure_rows, repair_text
+from service.wording import figure, headline, inputs_text, measure_rows, repair_text, skipped_text
 from ulpgate.entries import Entry
 from ulpgate.report import VERDICTS_WORST_FIRST, Report, Result, Witness
 
@@ -100,7 +100,7 @@ def print_report(report: Report) -> None:
     if len(report.results) > 1:
         _overview(page, report.results)
     for skipped in report.skipped:
-        page.say(f"Skipped in {skipped.dtype}: {skipped.approximation} {skipped.reason}.")
+        page.say(skipped_text(skipped))
     page.say(("Verdict: ", "bold"), (str(report.verdict), _COLOURS[str(report.verdict)]))
 
 
@@ -174,5 +174,5 @@ def _repairs(page: _Page, result: Result) -> None:
         page.heading("No repair passes")
     for repair in result.repairs:
         verdict = (repair.verdict, _COLOURS[repair.verdict])
-        page.say("  ", verdict, f", cost {figure(repair.cost)}: {repair.description}")
+        page.say("  ", verdict, f", {repair.cost:.3g} times the cost: {repair.description}")
         page.say(f"    --candidate {shlex.quote(repair_text(repair))}")

@@ -159,12 +159,12 @@ def _with_library(caller: _Caller, inputs: Columns, clues: Iterable[Any]) -> _Ca
         )
 
     libraries = sorted(loaded_libraries(), key=lambda library: not is_hinted(library))
-    failures = []
+    failures: dict[str, _RaisedError] = {}  # the first of each message
     for library in libraries:
         try:
             returned = replace(caller, library=library).invoke(inputs)
         except _RaisedError as failure:
-            failures.append(failure)
+            failures.setdefault(repr(failure.__cause__), failure)
             continue
         # JAX takes NumPy's arrays too, but operators on those would be NumPy's and not its own.
         if library is NUMPY and not library.owns(returned):
@@ -173,8 +173,8 @@ def _with_library(caller: _Caller, inputs: Columns, clues: Iterable[Any]) -> _Ca
                     replace(caller, library=other).invoke(inputs)
                     return replace(caller, library=other)
         return replace(caller, library=library)
-    causes = "; ".join(failure.cause for failure in failures)
-    raise RequestError(caller.role, causes) from failures[0].__cause__
+    causes = "; ".join(failure.cause for failure in failures.values())
+    raise RequestError(caller.role, causes) from next(iter(failures.values())).__cause__
 
 
 def _trial_inputs(case: Case) -> Columns:

@@ -214,6 +214,10 @@ def _length(given: Any) -> list[int] | dict[str, int]:
         not 1 <= item <= MAX_LENGTH or item % 1 for item in items
     ):
         raise ValueError(f"a length is a whole number from 1 to {MAX_LENGTH:,}")
+    if isinstance(lengths, dict) and not all(
+        isinstance(name, str) and name.isidentifier() for name in lengths
+    ):
+        raise ValueError('expected each variable by name, as in {"x": 64}')
     whole = list(map(int, items))
     return dict(zip(lengths, whole, strict=True)) if isinstance(lengths, dict) else whole
 
@@ -322,3 +326,5 @@ def read_request(fields: Any) -> Request:
         return Request.model_validate(fields)
     except ValidationError as error:
         raise first_error(error.errors()) from None
+    except UnicodeEncodeError:  # pydantic cannot pass on a message that quotes a lone surrogate
+        raise RequestError("request", "it holds a character that is not text") from None

@@ -112,6 +112,10 @@ def test_an_alt_is_a_rewrite_of_the_body_and_spec_is_the_reference():
     assert case_of(text, candidate="2*x").request.baseline.formula == "-x"
 
 
+def test_a_program_named_as_a_function_does_not_become_its_own_spec():
+    assert case_of("(FPCore log1p (x) :spec (log1p x) x)").request.reference == "log1p(x)"
+
+
 def test_a_result_can_be_sent_back_as_a_request():
     text = "(FPCore (x* e) :pre (and (< 0 x* 1e-4) (== e 1)) (- (+ (pow e 2) x*) 1))"
     result = ulpgate.evaluate(fpcore=text, dtype="fp16").results[0]
@@ -167,7 +171,7 @@ def test_in_a_file_of_many_an_unsupported_program_is_skipped_by_name(text):
         ("(FPCore () 1)", "variables"),
         ("(FPCore (x) (* x 1e99999))", "limited"),
         ("(FPCore (x) :pre (< 1 x 1) x)", "admits no x"),
-        ("(FPCore f (x) (+ (f x) (f x)))", "past the limit"),
+        ("(FPCore (x) (f x)) (FPCore f (x) (+ (f x) (f x)))", "past the limit"),
         ("(FPCore (x) " + "(- " * 5000, "nested past the limit"),
     ],
     ids=lambda text: text[:30],

@@ -143,6 +143,15 @@ def test_a_faulty_function_gets_a_clear_error(function, cause):
         judged(function)
 
 
+def test_a_function_may_refuse_the_special_values_outside_its_range():
+    def positive_only(x):
+        if not (x > 0).all():
+            raise ValueError("math domain error")
+        return x * x
+
+    assert judged(positive_only, ranges={"x": [1, 2]}).verdict == "safe"
+
+
 def test_a_function_needs_a_reference():
     with pytest.raises(RequestError, match="needs a reference formula"):
         ulpgate.evaluate(candidate=np.exp)

@@ -50,6 +50,7 @@ def test_assert_safe_returns_the_report_or_raises_with_the_witness():
         (SAFE, {"max_ulp": 0.5}, "passed"),
         (SAFE, {"expect": "safe", "max_ulp": 0}, "failed"),
         (CANCELS, {"expect": "unsafe"}, "passed"),
+        (CANCELS | {"dtype": ["fp16", "fp32"]}, {"expect": "unsafe"}, "passed"),
         (CANCELS, {"max_ulp": 1024}, "passed"),
         (CANCELS, {"max_ulp": 1023}, "failed"),
         (CANCELS, {"max_abs_error": 1e-3, "max_rel_error": 0.5}, "failed"),

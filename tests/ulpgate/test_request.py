@@ -83,6 +83,8 @@ def test_input_as_people_type_it(field, typed, clean):
         ({"seed": "inf"}, "seed", "finite"),
         ({"length": "4,096"}, "length", "not a number"),
         ({"length": 0}, "length", "whole number from 1"),
+        ({"length": {1: 2}}, "length", "each variable by name"),
+        ({"dtype": "\ud800"}, "request", "not text"),
         ({"parity": True}, "parity", "needs a baseline"),
         ({"approximation": "nothing.*"}, "approximation", "no catalogue entry"),
     ],

@@ -24,8 +24,10 @@ def candidate(inputs):
         sys.exit("usage: python SCRIPT MODULE:FUNCTION")
     sys.path.insert(0, "")
     function = pkgutil.resolve_name(sys.argv[1])
-    arrays = [value.astype({storage}){rows} for value in inputs.values()]
-    return np.asarray(function(*arrays)).astype(np.{carrier}).ravel()"""
+    arrays = {{name: value.astype({storage}){rows} for name, value in inputs.items()}}
+    by_name = hasattr(function, "__code__") and set(arrays) <= set(function.__code__.co_varnames)
+    result = function(**arrays) if by_name else function(*arrays.values())
+    return np.asarray(result).astype(np.{carrier}).ravel()"""
 _COMPARISON = """\
 print("reference", reference)
 for side, expected in reported.items():

@@ -37,6 +37,8 @@ class Imported:
         program = self.program
         precision = precision_in(program.properties, DEFAULT)
         names = _variable_names(argument_symbols(program, precision))
+        # In a program that is named log1p, log1p is still the function.
+        others = {key: x for key, x in self.callable_programs.items() if x is not program}
         notes = []
         if precision != dtype.name:
             notes.append(
@@ -44,7 +46,7 @@ class Imported:
             )
 
         def translator(rounding_to: Format | None) -> Translator:
-            return Translator(names, self.callable_programs, precision, rounding_to)
+            return Translator(names, others, precision, rounding_to)
 
         def implementation(form: Form) -> Implementation:
             writer = translator(dtype)

@@ -2,6 +2,7 @@
 
 import keyword
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -60,17 +61,17 @@ class Script:
     """The assignments that come before a formula's final expression. Each name is used once."""
 
     def __init__(self, taken: Sequence[str] = ()) -> None:
-        self.taken = {*_RESERVED, *taken}
+        self.taken, self.repeats = set(taken), Counter[str]()
         self.assignments: dict[str, str] = {}
 
     def fresh(self, symbol: str) -> str:
         """A name that a formula may use, as near to an FPCore symbol as can be."""
         stem = re.sub(r"\W", "_", symbol, flags=re.ASCII)
         stem = f"_{stem}" if stem[0].isdigit() else stem
-        name, count = stem, 1
+        name = stem = f"{stem}_" if stem in _RESERVED else stem
         while name in self.taken:
-            count += 1
-            name = f"{stem}_{count}" if stem not in _RESERVED or count > 2 else f"{stem}_"
+            self.repeats[stem] += 1
+            name = f"{stem}_{self.repeats[stem] + 1}"
         self.taken.add(name)
         return name
 

@@ -44,7 +44,9 @@ class Expectation(BaseModel):
         if report.status != "done" or not report.results:
             return "error", f"the job is {report.status}: {report.error or 'it has no results'}"
         faulty = [
-            (result, faults) for result in report.results if (faults := [*self._faults(result)])
+            (result, faults)
+            for result in report.results
+            if (faults := [*self._faults(result, report.verdict)])
         ]
         skipped = [
             f"Skipped {entry.approximation} in {entry.dtype}: {entry.reason}"
@@ -62,10 +64,10 @@ class Expectation(BaseModel):
         )
         return "inconclusive" if only_unknown else "failed", "\n".join([*parts, *skipped])
 
-    def _faults(self, result: Result) -> Iterator[str]:
+    def _faults(self, result: Result, worst: Verdict | None) -> Iterator[str]:
         rank = VERDICTS_WORST_FIRST.index
         if self.expect in ("unsafe", "inconclusive"):
-            if result.verdict != self.expect:
+            if self.expect not in (worst, result.verdict):
                 yield f"expected {self.expect}, but it is {result.verdict}"
         elif self.expect or not self.budget:
             least = self.expect or "no_worse"

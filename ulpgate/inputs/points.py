@@ -133,11 +133,12 @@ def given_blocks(points: Columns, dtype: Format, lengths: Mapping[str, int]) -> 
     )
 
 
+def _cells(ordinals: list[Array], dtype: Format) -> Array:
+    return joint_cells([cell_numbers(column, dtype, len(ordinals) == 1) for column in ordinals])
+
+
 def cells_of(columns: Columns, dtype: Format) -> Array:
-    alone = len(columns) == 1
-    return joint_cells(
-        [cell_numbers(dtype.ordinals(values), dtype, alone) for values in columns.values()]
-    )
+    return _cells([dtype.ordinals(values) for values in columns.values()], dtype)
 
 
 def sorted_blocks(
@@ -156,11 +157,14 @@ def sorted_blocks(
     parts = []
     for chunk in range(chunks):
         columns = in_order(chunk)
-        cells = cells_of(columns, dtype)
+        ordinals = [dtype.ordinals(columns[name]) for name in variables]
+        cells = _cells(ordinals, dtype)
         longest = min(BLOCK_INPUTS, max(1, len(cells) * chunks // 256))
         starts = np.union1d(np.flatnonzero(np.diff(cells)) + 1, np.arange(0, len(cells), longest))
-        ordinals = np.stack([dtype.ordinals(columns[name]) for name in variables], axis=1)
-        ends = np.minimum.reduceat(ordinals, starts), np.maximum.reduceat(ordinals, starts)
+        ends = [
+            np.stack([end.reduceat(column, starts) for column in ordinals], axis=1)
+            for end in (np.minimum, np.maximum)
+        ]
         parts.append(
             (
                 cells[starts],

@@ -6,6 +6,7 @@ import struct
 import pytest
 
 from approximations.formats import BF16, FORMATS, FP16, FP32
+from approximations.lanes.implementation import trace_program
 from gpu import compiler
 from gpu.arithmetic import on_device
 from gpu.compiler import compile_source
@@ -76,6 +77,11 @@ def test_every_catalogue_entry_in_every_format(architecture):
 def test_whole_sweeps(architecture, fields):
     program = build(plan_of(**fields).cases[0].spec(), on_device)
     assert_neither_fuses_nor_flushes(sweep_source(program), architecture)
+
+
+def test_a_trace(architecture):
+    graph = graph_of("concat(fma(x, y, z)/sqrt(x), int8(x), tanh(x))", BF16)
+    assert_neither_fuses_nor_flushes(sweep_source(trace_program(graph, on_device)), architecture)
 
 
 def test_a_sweep_whose_reference_calls_the_library(architecture):

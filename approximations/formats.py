@@ -103,7 +103,7 @@ class Format:
             return np.asarray(values, np.int64)
         codes = np.asarray(values, np.float32).astype(self.storage).view(f"u{self.bits // 8}")
         magnitude = (codes & (2 ** (self.bits - 1) - 1)).astype(np.int64)
-        return np.where(codes >> (self.bits - 1), -1 - magnitude, magnitude)
+        return np.asarray(np.where(codes >> (self.bits - 1), -1 - magnitude, magnitude))
 
     def values(self, ordinals: ArrayLike) -> Array:
         numbers = np.asarray(ordinals, np.int64)

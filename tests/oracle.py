@@ -75,9 +75,25 @@ FUNCTIONS = {
     "erfinv": lambda a: gmpy2.copy_sign(_erfcinv(1 - abs(a)), a),
 }
 _STEPS = ("floor", "ceil", "trunc", "round", "rint", "fmod")
-ARITY = {name: 1 for name in FUNCTIONS} | {"fma": 3}
+ARITY = dict.fromkeys(FUNCTIONS, 1) | {"fma": 3}
 ARITY |= dict.fromkeys(
-    "add sub mul div pow hypot atan2 fmod copysign min max fmin fmax logaddexp".split(), 2
+    [
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "pow",
+        "hypot",
+        "atan2",
+        "fmod",
+        "copysign",
+        "min",
+        "max",
+        "fmin",
+        "fmax",
+        "logaddexp",
+    ],
+    2,
 )
 
 

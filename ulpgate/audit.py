@@ -16,7 +16,7 @@ _WORK = 3_000
 
 
 def audit(sweep: Sweep) -> None:
-    """Raises `AuditError`. Half of the sample is where errors are, since most inputs are trivial."""
+    """Raises `AuditError`. Most inputs are trivial, so half of the sample is where errors are."""
     engine, case = sweep.engine, sweep.engine.case
     count = max(1, min(_MOST_INPUTS, _WORK // pointwise.cost(case.reference)))
     random = np.random.default_rng(case.request.seed)
@@ -41,9 +41,8 @@ def audit(sweep: Sweep) -> None:
         )
         recorded = record(case.reference, inputs, element) if bound < math.inf else None
         if recorded and not _encloses(value, bound, recorded.double):
-            raise AuditError(
-                f"the fast reference gave {value!r} +- {bound:g} at {inputs}, but mpmath gives {recorded.text}"
-            )
+            given = f"the fast reference gave {value!r} +- {bound:g} at {inputs}"
+            raise AuditError(f"{given}, but mpmath gives {recorded.text}")
 
 
 def same_values(a: Array, b: Array) -> Array:

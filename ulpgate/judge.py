@@ -114,10 +114,9 @@ class _Judgement:
         return Measures(
             violations=int(totals.violations(role).sum()),
             **{name: int(totals.total(f"{role}.{name}")) for name in _COUNTS},
-            **{
-                name: totals.total(f"{role}.{name}")
-                for name in ("max_ulp", "max_abs_error", "max_rel_error")
-            },
+            max_ulp=totals.total(f"{role}.max_ulp"),
+            max_abs_error=totals.total(f"{role}.max_abs_error"),
+            max_rel_error=totals.total(f"{role}.max_rel_error"),
             mean_ulp=totals.total(f"{role}.sum_ulp") / max(measured, 1),
             histogram=[
                 HistogramBin(up_to=edge, count=count)

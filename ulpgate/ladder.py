@@ -36,7 +36,7 @@ class Budget:
 
     @classmethod
     def for_inputs(cls, count: int) -> "Budget":
-        """Close calls are already judged within the bound, so they get a small share of the time."""
+        """Close calls are already judged within the bound, so they get little of the time."""
         return cls(borderline=30_000 + (count >> 13), near_tie=15_000 + (count >> 15))
 
 
@@ -179,11 +179,11 @@ def _climb(sweep: Sweep, reason: str, budget: Budget) -> None:
 
 def _marked_inputs(sweep: Sweep, chosen: Array, reason: str) -> tuple[Array, Array]:
     """The block and offset of each input with a mark, other than those that already climbed."""
-    blocks, offsets = [], []
-    part_of = sweep.blocks.take(chosen).firsts() * sweep.engine.case.width // _FLAGS_AT_ONCE
+    blocks, offsets, width = [], [], sweep.engine.case.width
+    part_of = sweep.blocks.take(chosen).firsts() * width // _FLAGS_AT_ONCE
     for part in np.split(chosen, np.flatnonzero(np.diff(part_of)) + 1):
         flags = sweep.inspect(part, [reason])[reason]
-        at = np.unique(np.flatnonzero(flags) // sweep.engine.case.width)
+        at = np.flatnonzero(flags if width == 1 else flags.reshape(-1, width).any(axis=1))
         firsts = sweep.blocks.take(part).firsts()
         inside = np.searchsorted(firsts, at, "right") - 1
         blocks.append(part[inside])

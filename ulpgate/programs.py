@@ -120,10 +120,9 @@ class _Assembler:
         """Emits what an input's elements share, and returns what emits the rest for one."""
         builder, spec = self.builder, self.spec
         results = [
-            graph
-            and Walker(
-                builder, Rounded(builder, graph, self.arithmetic, spec.layout == "grid"), load
-            )
+            Walker(builder, Rounded(builder, graph, self.arithmetic, spec.layout == "grid"), load)
+            if graph
+            else None
             for graph in spec.implementations
         ]
         on_ladder = spec.layout == "grid" and not spec.rules.output.is_integer

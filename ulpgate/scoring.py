@@ -332,8 +332,6 @@ class Scorer:
                         values[1 - side].is_nan() | values[0].eq(values[1])
                     )
                 self.mark(f"{role}.unexcused", ~excused)
-                if self.rules.parity and side == 0:
-                    self.builder.tally("count", "same_bits.unexcused", ~excused & self.same_bits())
 
     def judge_integers(self, reference: Ball, scale: Value) -> None:
         builder, whole = self.builder, ball_functions.trunc(reference, True)

@@ -75,8 +75,8 @@ class Excusal:
         if not self._rules.parity:
             return np.asarray(finite + self._blocks["candidate.unexcused"])
         # An input that both differs and violates counts once.
-        same = np.where(finite > 0, self._blocks[f"same_bits.{limit}"], 0)
-        same = 0 if self._rules.output.is_integer else same + self._blocks["same_bits.unexcused"]
+        by_cell = (finite > 0) & (not self._rules.output.is_integer)
+        same = np.where(by_cell, self._blocks[f"same_bits.{limit}"], 0)
         return np.asarray(self._blocks["differences"] + same)
 
     def improvements(self) -> Array:

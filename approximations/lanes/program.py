@@ -109,7 +109,7 @@ class Value:
     def __neg__(self) -> Value: return self._with("neg") if self.type[0] == "f" else 0 - self
     def eq(self, other: Operand) -> Value: return self._with("eq", other)
     def ne(self, other: Operand) -> Value: return self._with("ne", other)
-    def fma(self, factor: Operand, addend: Operand) -> Value: return self._with("fma", factor, addend)
+    def fma(self, times: Operand, plus: Operand) -> Value: return self._with("fma", times, plus)
     def copysign(self, sign: Value) -> Value: return self._with("copysign", sign)
     def sqrt(self) -> Value: return self._with("sqrt")
     def floor(self) -> Value: return self._with("floor")
@@ -277,7 +277,7 @@ class Builder:
     def lazily(
         self, test: Value, compute: Callable[[], Sequence[Operand]], defaults: Sequence[Value]
     ) -> list[Value]:
-        """`compute()` where the test holds, else the defaults. It is skipped if no lane needs it."""
+        """`compute()` where the test holds, else the defaults; skipped if no lane needs it."""
         if test.holds(False):
             return list(defaults)
         with self._region("when", [test, *defaults]) as region:

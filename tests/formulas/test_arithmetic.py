@@ -66,7 +66,7 @@ def test_a_span_holds_the_values_of_its_range(low, width):
 
 
 def test_a_tie_hidden_beyond_fp64_rounds_the_right_way():
-    # sigmoid(x) = 1/2 + x/4 - x**3/48 + ..., a hair under the tie between 1/2 + 2**-24 and the next.
+    # sigmoid(x) = 1/2 + x/4 - x**3/48 + ..., a hair under the tie above 1/2 + 2**-24.
     assert run("sigmoid(x)", "fp32", x=3 * 2.0**-23) == 0.5 + 2.0**-24
 
 

@@ -113,12 +113,9 @@ class Assembly:
         text, count = mask.text, self.lanes
         while count * mask.bits > 256:
             kind, count = f"<{count} x i{mask.bits}>", count // 2
-            low, high = (
-                self.let(
-                    f"shufflevector {kind} {text}, {kind} poison, <{count} x i32> {self.steps('i32', half)}"
-                )
-                for half in (range(count), range(count, 2 * count))
-            )
+            shuffle = f"shufflevector {kind} {text}, {kind} poison, <{count} x i32>"
+            halves = range(count), range(count, 2 * count)
+            low, high = (self.let(f"{shuffle} {self.steps('i32', half)}") for half in halves)
             text = self.let(f"or <{count} x i{mask.bits}> {low}, {high}")
         signs = self.let(f"icmp slt <{count} x i{mask.bits}> {text}, zeroinitializer")
         return self.let(

@@ -151,9 +151,8 @@ class _Emitter(Assembly):
         (pointer, kind), operand = self.tallies[value.attr], value.args[0]
         old = self.let(f"load {kind}, ptr {pointer}")
         if value.op == "count":
-            new = self.let(
-                f"sub {kind} {old}, {self.combined('and', self.active, self.mask(operand), 32).text}"
-            )
+            counted = self.combined("and", self.active, self.mask(operand), 32)
+            new = self.let(f"sub {kind} {old}, {counted.text}")
         else:
             words = self.vector("i64")
             bits = Mask(self.let(f"bitcast {kind} {self.use(operand, True)} to {words}"), 64)
@@ -203,9 +202,8 @@ class _Emitter(Assembly):
             # Machines lack masked stores of bytes. Buffers have a vector's slack at their end.
             old = self.let(f"load {kind}, ptr {pointer}, align 1")
             ones = self.let(f"and {kind} {self.resized(self.mask(value.args[1]), 8)}, splat (i8 1)")
-            new = self.let(
-                f"select {self.vector('i1')} {self.flags(self.active, 8)}, {kind} {ones}, {kind} {old}"
-            )
+            flags = self.flags(self.active, 8)
+            new = self.let(f"select {self.vector('i1')} {flags}, {kind} {ones}, {kind} {old}")
             self.lines.append(f"store {kind} {new}, ptr {pointer}, align 1")
             return
         typed = (kind, self.use(value.args[1], True)), ("ptr", pointer), *self.lanes_on(value.type)

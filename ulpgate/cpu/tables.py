@@ -31,7 +31,9 @@ def table(name: str) -> Array:
     target = FORMATS[format_name]
     spare = FP32.precision - target.precision
     first, last = target.span(-np.inf, np.inf)
-    values = np.append(target.values(np.arange(first, last + 1)), np.float32([np.inf, -np.inf]))
+    values = np.append(
+        target.values(np.arange(first, last + 1)), np.array([np.inf, -np.inf], np.float32)
+    )
     results = np.full(2 ** (32 - spare), np.nan, np.float32)
     graph = lower(parse(f"{op}(x)"), target, target, Options(), {})
     results[values.view(np.uint32) >> spare] = interpret(graph, {"x": values})[-1][:, 0]

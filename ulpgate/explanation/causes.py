@@ -124,7 +124,7 @@ class Diagnosis:
                 continue
             forced[index] = self.as_computed(index, events)
             result = self.replayed(forced)
-            # Where exact arithmetic goes NaN at the same operation, that operation is still the cause.
+            # An operation that gives NaN in exact arithmetic too is still the cause.
             is_lasting_nan = (
                 cause == "domain"
                 and reals.is_nan(result)
@@ -195,6 +195,7 @@ class Diagnosis:
 
     def trace(self, culprit: int) -> list[Step]:
         steps = []
+        sums_of_means = {node.args[0] for node in self.graph.nodes if node.op == "divide_by_length"}
         for index, node in enumerate(self.graph.nodes):
             if index != culprit and self.is_trivial(index):
                 continue
@@ -208,7 +209,7 @@ class Diagnosis:
             value, element = self.values[index][at].item(), at if node.length else None
             steps.append(
                 Step(
-                    text=node.text,
+                    text=f"the sum in {node.text}" if index in sums_of_means else node.text,
                     format=node.format.name,
                     value=value,
                     exact=exact,

@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from approximations.formats import Array
 from ulpgate import functions
 from ulpgate.errors import RequestError
 from ulpgate.inputs.blocks import Columns
-from ulpgate.reference.pointwise import Inputs
+from ulpgate.reference.pointwise import Inputs, elements, pinned_values
 from ulpgate.reference.record import Recorded, record
 from ulpgate.report import InputValues, Point
 from ulpgate.scoring import ROLES
@@ -52,7 +53,6 @@ class Example:
     inputs: Inputs
     element: int
     results: list[float]  # the candidate's, then any baseline's
-    recorded: Recorded | None
 
     @classmethod
     def at(cls, engine: Engine, inputs: Inputs, element: int = 0) -> "Example":
@@ -60,14 +60,21 @@ class Example:
         results = [
             results_at(engine, role, as_columns(inputs))[0, element].item() for role in roles
         ]
-        return cls(engine, inputs, element, results, record(engine.case.reference, inputs, element))
+        return cls(engine, inputs, element, results)
+
+    @cached_property
+    def exact(self) -> reals.Real:
+        return elements(pinned_values(self.engine.case.reference, self.inputs)[0][-1])[self.element]
+
+    @cached_property
+    def recorded(self) -> Recorded | None:
+        return record(self.engine.case.reference, self.inputs, self.element)
 
     @property
     def target(self) -> reals.Real:
         """The exact value, or the baseline's result where there is none."""
-        assert self.recorded
-        stands_in = reals.is_nan(self.recorded.exact) and len(self.results) == 2
-        return reals.real(self.results[1]) if stands_in else self.recorded.exact
+        stands_in = reals.is_nan(self.exact) and len(self.results) == 2
+        return reals.real(self.results[1]) if stands_in else self.exact
 
     def errors(self, side: int = 0) -> tuple[float, float]:
         """The absolute error and the error in ULP."""
@@ -101,7 +108,7 @@ class Example:
 
 
 def special_points(engine: Engine) -> list[Point]:
-    """Zeros, infinities and NaN: in pairs with 1 and -1 for two variables, one at a time for more."""
+    """Zeros, infinities and NaN: in pairs with 1 and -1 for two variables, singly for more."""
     case = engine.case
     if case.lengths or case.dtype.is_integer:
         return []
@@ -126,11 +133,5 @@ def special_points(engine: Engine) -> list[Point]:
     points = []
     for index, at_index in enumerate(zip(*results, strict=True)):
         inputs = {name: column[index, ...] for name, column in columns.items()}
-        points.append(
-            Point(
-                **Example(
-                    engine, inputs, 0, list(at_index), record(case.reference, inputs)
-                ).fields()
-            )
-        )
+        points.append(Point(**Example(engine, inputs, 0, list(at_index)).fields()))
     return points

@@ -13,10 +13,10 @@ from ulpgate.search.rows import Cell
 from ulpgate.sweep import Sweep
 
 _SYMPTOMS = {
+    "vanished": "vanishes to zero",
     "negative": "goes negative",
     "nan": "goes NaN",
     "overflow": "overflows",
-    "vanished": "vanishes to zero",
 }
 
 
@@ -29,6 +29,8 @@ def family_reports(sweep: Sweep, cells: list[Cell]) -> list[Family]:
         np.bincount(of_block, sweep.blocks.counts),
         len(sweep.engine.case.sides) == 2,
     )
+    # Elements of a row may well be negative, so there the same symptom is a wrong sign.
+    symptoms = _SYMPTOMS | ({"negative": "changes sign"} if sweep.engine.case.width > 1 else {})
     reports = []
     for family in families.FAMILIES:
         own = sorted(
@@ -41,7 +43,7 @@ def family_reports(sweep: Sweep, cells: list[Cell]) -> list[Family]:
         onset, clauses = None, dict[str, list[str]]()
         if failing.any():
             onset, where = _onset(family, levels, failing)
-            for symptom, verb in _SYMPTOMS.items():
+            for symptom, verb in symptoms.items():
                 if (shown := failing & (tallies[f"candidate.{symptom}"][own] > 0)).any():
                     clauses.setdefault(_onset(family, levels, shown)[1], []).append(verb)
             clauses = {where: clauses.pop(where, ["breaks the tolerance"]), **clauses}
@@ -97,18 +99,19 @@ def _onset(family: families.Family, levels: Array, failing: Array) -> tuple[floa
 
 
 def describe_row(inputs: Inputs, cell: Cell | None) -> str:
-    parts = []
-    for name, row in inputs.items():
-        with np.errstate(all="ignore"):
-            values = row.astype(np.float64)
-            spread = f"from {values.min():.6g} to {values.max():.6g}, mean {values.mean():.6g}, spread {values.std():.3g}"
-        same = values.min() == values.max()
-        parts.append(
-            f"{name} = {values:.6g}"
-            if not row.ndim
-            else f"{name}: {row.size:,} values {f'of {values.min():.6g}' if same else spread}"
-        )
-    return f"{f'a row of the {cell.family.name} family' if cell else 'a given row'} ({'; '.join(parts)})"
+    origin = f"a row of the {cell.family.name} family" if cell else "a given row"
+    return f"{origin} ({'; '.join(_described(name, row) for name, row in inputs.items())})"
+
+
+def _described(name: str, row: Array) -> str:
+    values = row.astype(np.float64)
+    if not row.ndim:
+        return f"{name} = {values:.6g}"
+    if values.min() == values.max():
+        return f"{name}: {row.size:,} values of {values.min():.6g}"
+    with np.errstate(all="ignore"):
+        moments = f"mean {values.mean():.6g}, spread {values.std():.3g}"
+    return f"{name}: {row.size:,} values from {values.min():.6g} to {values.max():.6g}, {moments}"
 
 
 def note_onset_lengths(results: list[Result]) -> None:

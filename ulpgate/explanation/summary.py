@@ -7,7 +7,6 @@ import numpy as np
 from approximations.formats import Format
 from ulpgate.case import Case
 from ulpgate.report import InputValues, Measures, Result, Witness
-from ulpgate.tolerance import Limit
 
 _BECAUSE = {
     "overflow": "`{}` overflows",
@@ -20,10 +19,10 @@ _BECAUSE = {
 
 
 def short(value: float, held_in: Format) -> str:
-    """The fewest digits that tell a value from its neighbours."""
+    """A few digits that tell a value from its neighbours."""
     if isinstance(value, int) or not math.isfinite(value) or (value % 1 == 0 and abs(value) < 1e6):
         return str(value) if isinstance(value, int) else f"{value:g}"
-    texts = (f"{value:.{digits}g}" for digits in range(3, 18))
+    texts = (f"{value:.{digits}g}" for digits in range(4, 18))
     return next(text for text in texts if held_in.round(float(text)) == np.float32(value))
 
 
@@ -53,71 +52,68 @@ def _faults(measures: Measures) -> str:
 
 
 def _how_bad(measures: Measures, noun: str) -> str:
-    faults = _faults(measures)
-    return f"{_count(measures.violations, noun)}, by up to {_ulps(measures.max_ulp)}{f' ({faults})' if faults else ''}"
+    faults = f" ({_faults(measures)})" if _faults(measures) else ""
+    return f"{_count(measures.violations, noun)}, by up to {_ulps(measures.max_ulp)}{faults}"
 
 
 def _tolerance(case: Case) -> str:
     preset = case.request.tolerance
-    return (
-        f"{preset} ({case.limit})"
-        if isinstance(preset, str)
-        else f"the tolerance ({case.limit})"
-        if case.limit != Limit()
-        else "exact rounding"
-    )
+    return f"the {f'{preset} ' if isinstance(preset, str) else ''}tolerance ({case.limit})"
+
+
+def _noun(case: Case) -> str:
+    return "output" if case.lengths else "input"
 
 
 def _headline(result: Result, case: Case) -> str:
-    noun = "output" if case.lengths else "input"
-    scope = f"{'all ' if result.exhaustive and result.inputs > 1 else ''}{result.inputs:,} {'' if result.exhaustive else 'sampled '}{result.dtype} {noun}{'s' * (result.inputs != 1)}"
-    limit, candidate, baseline = _tolerance(case), result.candidate, result.baseline
+    noun, limit = _noun(case), _tolerance(case)
+    total = _count(result.inputs, f"{'' if result.exhaustive else 'sampled '}{result.dtype} {noun}")
+    scope = f"all {total}" if result.exhaustive and result.inputs > 1 else total
+    candidate, baseline = result.candidate, result.baseline
     if result.verdict == "unsafe":
-        breaks = (
-            f"differs from the baseline's bits or breaks {limit}"
-            if case.request.parity
-            else f"breaks {limit}"
-        )
+        breaks = "differs from the baseline's bits or breaks" if case.request.parity else "breaks"
         excuse = " where the baseline does better" if baseline and not case.request.parity else ""
-        faults = f" Of its results, {_faults(candidate)}." if _faults(candidate) else ""
-        return f"Unsafe: the candidate {breaks} on {result.regressions:,} of {scope.removeprefix('all ')}{excuse}.{faults}"
+        faults = f" Its results include {_faults(candidate)}." if _faults(candidate) else ""
+        count = f"{result.regressions:,} of {total}"
+        return f"Unsafe: the candidate {breaks} {limit} on {count}{excuse}.{faults}"
     if result.verdict == "no_worse" and baseline:
         return (
-            f"No worse than the baseline over {scope}, but both break {limit}: "
-            f"the candidate on {_how_bad(candidate, noun)}, and the baseline on {_how_bad(baseline, noun)}."
+            f"No worse than the baseline over {scope}, but both break {limit}: the candidate on "
+            f"{_how_bad(candidate, noun)}, and the baseline on {_how_bad(baseline, noun)}."
         )
     if result.verdict == "inconclusive":
-        if result.undecided:
-            return f"Inconclusive: the reference could not be pinned down within the work budget on {result.undecided:,} of {scope.removeprefix('all ')}."
-        if result.regressions:
-            return "Inconclusive: the sweep found regressions, but mpmath could not confirm one."
-        cause = (
-            "the reference has no value on any of them"
-            if result.inputs
-            else "the precondition holds on none"
-        )
-        return f"Inconclusive: no input could be judged, because {cause}."
-    worst = f"the worst error is {_ulps(candidate.max_ulp)}"
+        return f"Inconclusive: {_why_inconclusive(result, total)}."
+    if result.undefined:
+        scope = f"the {result.inputs - result.undefined:,} of {total} that could be judged"
+    passes = f"the candidate stays within {limit} on {scope}"
+    passes += f"; the worst error is {_ulps(candidate.max_ulp)}"
     if result.verdict == "safe":
-        return f"Safe: the candidate stays within {limit} on {scope}; {worst}."
-    return f"Likely safe: the candidate stays within {limit} on {scope}; {worst}, but a sample is not a proof."
+        return f"Safe: {passes}."
+    return f"Likely safe: {passes}, but a sample is not a proof."
+
+
+def _why_inconclusive(result: Result, total: str) -> str:
+    if result.undecided:
+        count = f"{result.undecided:,} of {total}"
+        return f"the reference could not be pinned down within the work budget on {count}"
+    if result.regressions:
+        return "the sweep found regressions, but mpmath could not confirm one"
+    if result.inputs:
+        return "nothing could be judged, because the reference has no value at any input"
+    return "nothing could be judged, because the precondition holds at no input tried"
 
 
 def _witness(witness: Witness, case: Case) -> str:
-    place = (
-        f"On {witness.description or 'a given row'}"
-        if case.lengths
-        else f"At {_at(witness.inputs, case)}"
-    )
+    place = f"On {witness.description}" if case.lengths else f"At {_at(witness.inputs, case)}"
     mantissa, mark, exponent = witness.reference.partition("e")
-    exact = f"{float(mantissa):.7g}{mark}{exponent}"
+    exact = f"{float(mantissa) + 0:.7g}{mark}{exponent}"
     given = f"{place} it gives {short(witness.candidate, case.output)}"
     if witness.baseline is not None:
         given += f" (the baseline {short(witness.baseline, case.output)})"
     given += " where the reference has no value" if exact == "nan" else f" for an exact {exact}"
     if not witness.trace:
         return f"{given}."
-    if case.request.parity and witness.ulp_error <= case.limit.ulp:
+    if case.request.parity and witness.ulp_error <= max(case.limit.ulp, 0.5):
         return f"{given}; the two part at `{witness.culprit}`."
     return f"{given}, because {_BECAUSE[witness.cause].format(witness.culprit)}."
 
@@ -146,7 +142,9 @@ def _presets(result: Result) -> str:
 def _arithmetic(result: Result, case: Case) -> str:
     given = case.sides[0].given
     if given.formula is None:
-        return "The candidate is your own code, so there is no trace: the cause is read off the result alone."
+        return (
+            "The candidate is your own code, so there is no trace; a cause is read off its result."
+        )
     library = (
         "CUDA's library functions"
         if result.backend == "gpu"
@@ -157,15 +155,15 @@ def _arithmetic(result: Result, case: Case) -> str:
     ]
     options += [f"{given.compute} arithmetic"] if given.compute else []
     options += [f"{given.order} sums"] if case.lengths else []
-    return f"It ran on the {result.backend.upper()} with {library}{''.join(f', {option}' for option in options)}."
+    assumed = ", ".join([library, *options])
+    return f"It ran on the {result.backend.upper()} with {assumed}."
 
 
 def summarize(result: Result, case: Case) -> str:
     sentences = [_headline(result, case)]
-    if result.first_failure and result.verdict == "unsafe":
-        sentences.append(
-            f"The failure nearest zero{'' if result.exhaustive else ' that was found'} is at {_at(result.first_failure, case)}."
-        )
+    if result.first_failure and result.verdict == "unsafe" and result.regressions > 1:
+        found = "" if result.exhaustive else " that was found"
+        sentences.append(f"The failure nearest zero{found} is {_at(result.first_failure, case)}.")
     shown = [witness for witness in result.witnesses if witness.regression][:2] or result.witnesses[
         :1
     ]
@@ -181,18 +179,15 @@ def summarize(result: Result, case: Case) -> str:
         sentences.append(f"It is free of violations in {_ranges(result.safe_ranges, case)}.")
     if result.undecided and result.verdict == "unsafe":
         sentences.append(f"{result.undecided:,} more could not be decided.")
-    if result.undefined and result.undefined < result.inputs:
+    if 0 < result.undefined < result.inputs:
         hides = ", and on some the candidate returns a number" if result.undefined_examples else ""
-        sentences.append(
-            f"The reference has no value on {_count(result.undefined, 'input')}, which went unjudged{hides}."
-        )
+        count = _count(result.undefined, _noun(case))
+        sentences.append(f"The reference has no value on {count}, left unjudged{hides}.")
     if result.improvements:
-        sentences.append(
-            f"It improves on the baseline at {_count(result.improvements, 'output' if case.lengths else 'input')}."
-        )
+        count = _count(result.improvements, _noun(case))
+        sentences.append(f"It improves on the baseline at {count}.")
     sentences += [_presets(result), _arithmetic(result, case)]
     if result.what_if and case.entry:
-        sentences.append(
-            f"This is a what-if: {case.entry.project or 'its project'} does not use it in {result.dtype}."
-        )
+        project = case.entry.project or "its project"
+        sentences.append(f"This is a what-if: {project} does not use it in {result.dtype}.")
     return " ".join(filter(None, [*sentences, *case.notes]))

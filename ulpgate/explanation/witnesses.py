@@ -1,7 +1,7 @@
 """Turns leads into witnesses: run again, confirmed by mpmath and given a cause."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import numpy as np
 
@@ -26,13 +26,11 @@ def find_witnesses(
     count = max(2, min(_MOST_LEADS, _WORK // pointwise.cost(engine.case.reference)))
     for lead in _varied(leads, count):
         engine.advance(0)
-        witness = _witness(engine, lead)
-        if witness and witness.cause not in found:
+        if witness := _witness(engine, lead, found):
             simpler = simplify(lead) if simplify else lead
-            retold = witness if simpler is lead else _witness(engine, simpler)
-            found[witness.cause] = (
-                (simpler, retold) if retold and retold.cause == witness.cause else (lead, witness)
-            )
+            retold = witness if simpler is lead else _witness(engine, simpler, found)
+            is_alike = retold and retold.cause == witness.cause
+            found[witness.cause] = (simpler, retold) if retold and is_alike else (lead, witness)
     return list(found.values())
 
 
@@ -57,9 +55,10 @@ def _scale_at(example: Example) -> float:
     return size if math.isfinite(size) else 0.0
 
 
-def _witness(engine: Engine, lead: Lead) -> Witness | None:
+def _witness(engine: Engine, lead: Lead, known: Container[Cause]) -> Witness | None:
+    """None if its cause has a witness already, or its reference cannot be pinned down."""
     case, example = engine.case, Example.at(engine, lead.inputs, lead.element)
-    if example.recorded is None:
+    if not pointwise.is_pinned(example.exact):
         return None
     scale = _scale_at(example)
 
@@ -80,10 +79,11 @@ def _witness(engine: Engine, lead: Lead) -> Witness | None:
     candidate, *baseline = example.results
     violates = error > 0 and differs(reals.real(candidate), example.target)
     if not violates and not (case.request.parity and repr(candidate) != repr(baseline[0])):
-        raise AuditError(
-            f"a violation at {example.fields()['inputs']} did not recur when it was run again and checked with mpmath"
-        )
+        place = example.fields()["inputs"]
+        raise AuditError(f"a violation at {place} did not recur when it was run again")
     cause, culprit, trace = _explain(example, differs if violates else None)
+    if cause in known:
+        return None
     return Witness(
         **example.fields(),
         ulp_error=ulps,

@@ -25,11 +25,10 @@ class AuditError(RuntimeError):
 
 @dataclass(frozen=True)
 class Recorded:
-    """`double` is rounded to odd; `exact` is rung 3's value, which mpmath agreed with."""
+    """`double` is rung 3's value, which mpmath agreed with, rounded to odd."""
 
     text: str
     double: float
-    exact: reals.Real
 
 
 def record(graph: Graph, inputs: Inputs, element: int = 0) -> Recorded | None:
@@ -42,7 +41,7 @@ def record(graph: Graph, inputs: Inputs, element: int = 0) -> Recorded | None:
     if not is_pinned(exact):
         return None
     if type(exact) is float:
-        return Recorded(str(exact), exact, exact)
+        return Recorded(str(exact), exact)
     for context.prec in (bits + 64, 4 * bits + 512, 1 << 15):
         with reals.precision(context.prec):
             value = elements(_values(context, graph, enclosures))[element]
@@ -50,7 +49,7 @@ def record(graph: Graph, inputs: Inputs, element: int = 0) -> Recorded | None:
             if (ball + arb(0, abs(ball).upper() * 2.0**-90)).overlaps(_as_arb(value)):
                 shown = value if ball.rel_accuracy_bits() > 0 else context.zero
                 digits = max(3, min(_DIGITS, int(ball.rel_accuracy_bits() * 0.3)))
-                return Recorded(context.nstr(shown, digits), reals.to_double(exact), exact)
+                return Recorded(context.nstr(shown, digits), reals.to_double(exact))
     raise AuditError(f"mpmath and Arb disagree on '{graph.result.text}' at {dict(inputs)}")
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -181,6 +182,7 @@ def _evaluate(node: Node, variable: _Model, operands: list[Any]) -> Any:
     return _apply("trunc", value) if node.op == "div" and node.format.is_integer else value
 
 
+@lru_cache(maxsize=8192)
 def piece(graph: Graph, low: float, high: float, output: Format) -> Array | None:
     """A polynomial for an expanded graph on [low, high], or None if it would be too loose."""
     centre = (low + high) / 2

@@ -26,7 +26,7 @@ class Draw:
         return self.random.standard_normal(self.shape)
 
     def centres(self, size: float) -> Array:
-        """One value per row: the size itself first, then others a little under it, of either sign."""
+        """One value per row: the size itself, then others a little under it, of either sign."""
         factors = self.random.uniform(0.7, 1, (self.shape[0], 1)) * self.random.choice(
             [1, -1], (self.shape[0], 1)
         )
@@ -58,6 +58,10 @@ class Draw:
         return np.asarray(
             centres + self.dtype.ulp(centres[:, :1]) * self.random.integers(-2, 3, self.shape)
         )
+
+    def alternating(self, size: float) -> Array:
+        signs = 1 - np.arange(self.shape[1]) % 2 * 2
+        return np.asarray(self.centres(size) * signs * (1 - np.abs(self.normal()) / 64))
 
     def masked(self, share: float) -> Array:
         hidden = self.random.random(self.shape) < share
@@ -132,11 +136,12 @@ FAMILIES = (
     Family("nearly constant", "nearly constant rows", Draw.nearly_constant),
     Family("one outlier", "rows with one outlier", lambda draw, size: draw.outliers(size, 1)),
     Family("few outliers", "rows with a few outliers", lambda draw, size: draw.outliers(size, 4)),
-    Family("alternating", "rows of alternating signs", lambda draw, size:
-           draw.centres(size) * (1 - np.arange(draw.shape[1]) % 2 * 2) * (1 - np.abs(draw.normal()) / 64)),
+    Family("alternating", "rows of alternating signs", Draw.alternating),
     Family("sorted", "sorted rows", lambda draw, size: np.sort(draw.normal()) * draw.centres(size)),
-    Family("tiny", "rows of tiny values", lambda draw, size: draw.random.uniform(0.5, 1, draw.shape) * size),
-    Family("heavy tails", "heavy-tailed rows", lambda draw, size: draw.random.standard_cauchy(draw.shape) * size),
+    Family("tiny", "rows of tiny values",
+           lambda draw, size: draw.random.uniform(0.5, 1, draw.shape) * size),
+    Family("heavy tails", "heavy-tailed rows",
+           lambda draw, size: draw.random.standard_cauchy(draw.shape) * size),
     Family("masked", "masked rows", Draw.masked, "share masked"),
 )
 # fmt: on

@@ -79,7 +79,7 @@ class Space:
         return self.random.integers(self.lows, self.highs, (count, self.axes), endpoint=True)
 
     def mixed(self, count: int) -> Array:
-        """Values even in code, even in value, of everyday size or hard: alike or mixed in a point."""
+        """Values even in code, even in value, of everyday size or hard; alike or mixed."""
         random, shape = self.random, (count, self.axes)
         low, high = (self.dtype.values(end).astype(np.float64) for end in (self.lows, self.highs))
         everyday = random.standard_normal(shape) * 2.0 ** random.integers(-4, 8, (count, 1))

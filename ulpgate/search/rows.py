@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -145,7 +146,7 @@ class RowSearch:
         if not sweep:
             return added
         names = ("cells", "lows", "highs", "chunks", "starts", "sizes")
-        joined = {
+        joined: dict[str, Any] = {
             name: np.concatenate([getattr(sweep.blocks, name), getattr(blocks, name)])
             for name in names
         }

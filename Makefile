@@ -21,6 +21,12 @@ benchmarks: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.search_rate
 	$(BIN)/python -m benchmarks.row_search
 
+# For a machine with an NVIDIA GPU and a driver for CUDA 13.
+gpu-check: $(VENV)/.installed-dev
+	$(BIN)/ulpgate doctor
+	$(BIN)/pytest tests/gpu -m gpu
+	$(BIN)/python -m benchmarks.gpu_sweep
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 

@@ -131,11 +131,12 @@ def _worst(result: Result) -> str:
 def _first_failure(result: Result) -> str:
     if result.first_failure:
         return _at(result.first_failure, result)
-    return "; ".join(
-        family.name + ("" if family.onset is None else f" ({family.parameter} {family.onset:.3g})")
-        for family in result.families
-        if family.failing
-    )
+    failing = [family for family in result.families if family.failing]
+    if not failing:
+        return ""
+    first = failing[0]
+    onset = "" if first.onset is None else f" at {first.parameter} {first.onset:,.5g}"
+    return f"{len(failing)} of {len(result.families)}, such as {first.name}{onset}"
 
 
 def _cell(run: Run | None) -> str:
@@ -147,7 +148,7 @@ def _cell(run: Run | None) -> str:
 
 def _length(result: Result) -> str:
     if isinstance(result.length, dict):
-        return ", ".join(f"{name}: {length}" for name, length in result.length.items())
+        return ", ".join(f"{length} ({name})" for name, length in result.length.items())
     return f"{result.length:,}"
 
 
@@ -194,7 +195,8 @@ def _account(run: Run, cause: str) -> str:
         sentences = [f"It is `{result.verdict}`, with {violations} in {scope}."]
     witnesses = sorted(result.witnesses, key=lambda witness: witness.cause != cause)
     sentences += [_example(witness, result) for witness in witnesses[:1]]
-    sentences += [family.summary for family in result.families if family.failing][:2]
+    if not result.request.get("parity"):
+        sentences += [family.summary for family in result.families if family.failing][:1]
     return " ".join(sentences)
 
 
@@ -236,7 +238,7 @@ def page(entries: dict[str, Entry], runs: Runs, tables: dict[str, str]) -> str:
         "## Conversions",
         _listing(conversions, runs, has_rows=False),
         "## Rows",
-        "Rows are searched by family. Each failing family is given with the level where it starts.",
+        "Rows are searched by family. A full report has the onset of each one that fails.",
         _listing(rows, runs, has_rows=True),
         "## Repairs",
         "What [`repair`](repairs.md) finds (`python -m benchmarks.repairs`).",

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
 from approximations.catalogue import BUILT_IN, read_file
 from approximations.errors import FormulaError, suggestion
@@ -29,7 +29,8 @@ class Variant(BaseModel):
 
 class Entry(BaseModel):
     model_config = ConfigDict(extra="forbid")
-    id: str = Field(pattern=r"^[a-z0-9_][a-z0-9_.-]*$", max_length=100)
+    # Requests match ids in lower case.
+    id: Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$", max_length=100, to_lower=True)]
     description: str = ""
     project: str = ""
     source: str = ""
@@ -49,6 +50,13 @@ class Entry(BaseModel):
             if length >= variant.min_length and dtype in (variant.formats or [dtype]):
                 fields |= variant.request.given()
         return fields
+
+
+# A variant is chosen by format and length, so it can set neither.
+_NOT_SAVED: dict[type[BaseModel], set[str]] = {
+    Entry: {"request", "approximation"},
+    Variant: {"request", "approximation", "dtype", "length"},
+}
 
 
 def load_catalogue(folder: Path | None = None) -> dict[str, Entry]:
@@ -117,6 +125,11 @@ def _split(table: Any, model: type[BaseModel], definitions: dict[str, Any]) -> d
     if not isinstance(table, dict):
         raise RequestError("variants", "expected tables")
     own = {name: value for name, value in table.items() if name in model.model_fields}
+    known = {*model.model_fields, *Request.model_fields} - _NOT_SAVED[model]
+    for name in table:
+        if name not in known:
+            cause = f"unknown field{suggestion(name, known)}"
+            raise RequestError(name, "it has no place here" if name in _NOT_SAVED[model] else cause)
     request = read_request({name: value for name, value in table.items() if name not in own})
     changes: dict[str, Any] = {}
     for name in _FORMULA_FIELDS:

@@ -30,7 +30,7 @@ _LEAST_DRAFTS = 12
 # Limits are on work, not time, so that a request gives the same repairs on any machine.
 _EXPLORING_WORK = 50_000_000
 _NARROWING_WORK = 60_000_000
-_LOWERING_WORK = 1500  # for each node, in the same unit: array elements
+_LOWERING_WORK = 2500  # for each node, in the same unit: array elements
 _FILLER_SHARE = 0.6
 _OPTION_STEPS: dict[str, dict[str, Any]] = {
     "sum pairwise": {"order": "pairwise"},
@@ -51,6 +51,12 @@ class Draft:
     is_wide: bool = False
     steps: tuple[str, ...] = field(default=(), compare=False)
 
+    @property
+    def kinds(self) -> set[str]:
+        """The steps, wherever they were taken."""
+        kinds = {step.partition(rules.PLACE)[0] for step in self.steps}
+        return kinds | {"widen"} if self.is_wide else kinds
+
     def then(self, *steps: str, **changes: Any) -> "Draft":
         return replace(self, steps=tuple(dict.fromkeys(self.steps + steps)), **changes)
 
@@ -69,7 +75,7 @@ class Drafts:
         blamed = {witness.culprit for witness in result.witnesses if witness.regression}
         culprits = {numbered[at] for at, node in enumerate(parsed.nodes) if node.text in blamed}
         self.distances = rules.distances_from(self.terms, self.original.term, culprits)
-        self.screen = Screen(case, failures(result, case) + sample(case))
+        self.screen = Screen(case, failures(result, case) + sample(case), advance)
         self.scores: dict[Draft, Score] = {}
         self.costs: dict[Draft, float] = {}
         self.work = 0
@@ -112,34 +118,38 @@ class Drafts:
             del self.scores[wide]
         return score
 
-    def explore(self) -> None:
+    def explore(self, start: Draft, is_first: bool = True) -> None:
         """A beam search, which goes a step deeper only while nothing passes."""
-        self._add(self.original)
-        beam = [self.original]
+        limit = self.work + (_EXPLORING_WORK if is_first else _EXPLORING_WORK // 3)
+        tried, beam = {start}, [start]
+        passes = not self._add(start).regressions and start == self.original
         for _ in range(_MOST_STEPS):
             ranked = []
             for draft in (child for parent in beam for child in self._changed(parent)):
-                if self.work > _EXPLORING_WORK and len(self.scores) > _LEAST_DRAFTS:
+                if self.work > limit and len(tried) > _LEAST_DRAFTS:
                     return
-                if draft not in self.scores:
-                    best = self._add(draft)
-                    plain = self.scores[draft]
+                if draft not in tried:
+                    tried.add(draft)
+                    best, plain = self._add(draft), self.scores[draft]
                     ranked.append(((best.severity, plain.severity, self.costs[draft]), draft))
-            if any(
-                not score.regressions and draft != self.original and not self.is_baseline(draft)
-                for draft, score in self.scores.items()
-            ):
+                    passes |= not best.regressions and not self.is_baseline(draft)
+            if passes:
                 return
             beam = [draft for _, draft in sorted(ranked, key=lambda entry: entry[0])[:_BEAM]]
 
     def _changed(self, draft: Draft) -> Iterator[Draft]:
+        score = self.scores[draft]
         for step, settings in _OPTION_STEPS.items():
-            if (options := replace(draft.options, **settings)) != draft.options:
+            options = replace(draft.options, **settings)
+            # The screen cannot see every option at work: it has no approximate intrinsics.
+            if options != draft.options and (
+                "fast_math" in settings or self._scored(self.lowered(draft.term, options)) != score
+            ):
                 yield draft.then(step, options=options)
         for step, term in rules.shifts(self.terms, draft.term, list(self.case.lengths)):
-            if step not in draft.steps and self._is_same_function(term, draft.term):
+            if step not in draft.kinds and self._is_same_function(term, draft.term):
                 yield draft.then(step, term=term)
-        changes = rules.rewrites(self.terms, draft.term, self.distances)
+        changes = rules.rewrites(self.terms, draft.term, self.distances, draft.kinds)
         for step, term in islice(changes, _MOST_CHANGES):
             yield draft.then(step, term=term)
 
@@ -167,7 +177,9 @@ class Drafts:
             )
             return graph is not None and not screen.score(graph, _FILLER_SHARE).violations
 
-        if found := edges.patched(self.terms, draft.term, self.case, safe_ranges, passes):
+        if found := edges.patched(
+            self.terms, draft.term, self.case, safe_ranges, passes, self.advance
+        ):
             self._add(draft.then(*found[0], term=found[1], is_wide=False))
 
     def is_baseline(self, draft: Draft) -> bool:
@@ -188,24 +200,22 @@ class Drafts:
         if not draft.is_wide:
             return draft
         widening = Widening(self.terms, draft.term, self.case)
-        chosen = widening.operations
-        if share:
-            full = self.lowered(widening.formula(chosen), draft.options)
-            standard, cheapest = self._scored(full, share), self.costs[draft]
-            limit = self.work + _NARROWING_WORK
-
-            def is_better(term: Term) -> bool:
-                nonlocal cheapest
-                graph = self.lowered(term, draft.options) if self.work < limit else None
-                if not graph or cost(graph) > cheapest:
-                    return False
-                score = self._scored(graph, share)
-                if score.regressions > standard.regressions:
-                    return False
-                if score.violations > standard.violations:
-                    return False
-                cheapest = cost(graph)
-                return True
-
-            chosen = widening.fewest(is_better)
+        chosen = self._fewest(widening, draft, share) if share else widening.operations
         return draft.then(widening.describe(chosen), term=widening.formula(chosen), is_wide=False)
+
+    def _fewest(self, widening: Widening, draft: Draft, share: float) -> frozenset[Term]:
+        """Narrows operations one by one, from each end, while neither cost nor score suffers."""
+        chosen, cheapest = widening.operations, self.costs[draft]
+        standard = self._scored(self.lowered(widening.formula(chosen), draft.options), share)
+        limit = self.work + _NARROWING_WORK
+        for term in (*sorted(chosen), *sorted(chosen, reverse=True)):
+            if len(chosen) == 1 or self.work > limit:
+                break
+            if term not in chosen:
+                continue
+            graph = self.lowered(widening.formula(chosen - {term}), draft.options)
+            if graph and (price := cost(graph)) <= cheapest:
+                score = self._scored(graph, share)
+                if score.is_no_worse_than(standard):
+                    chosen, cheapest = chosen - {term}, price
+        return chosen

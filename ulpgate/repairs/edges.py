@@ -12,6 +12,7 @@ from ulpgate.explanation.summary import short
 from ulpgate.repairs.examples import as_examples
 from ulpgate.repairs.screen import Screen
 from ulpgate.repairs.terms import Term, Terms
+from ulpgate.sweep import Advance
 
 _MOST_RANGES = 3
 # A run far shorter than the longest is a lucky stretch inside a failing one.
@@ -37,6 +38,7 @@ def patched(
     case: Case,
     safe_ranges: list[tuple[float, float]],
     passes: Callable[[Term, Screen], bool],
+    advance: Advance,
 ) -> tuple[tuple[str, ...], Term] | None:
     """The steps and the formula, with each gap filled that something simple can fill."""
     name = case.variables[0]
@@ -45,7 +47,9 @@ def patched(
         spaced = np.linspace(gap.first, gap.last, _SAMPLES).round().astype(np.int64)
         low, high = case.dtype.values([gap.first, gap.last]).tolist()
         even = case.dtype.round(np.linspace(low, high, _SAMPLES), saturate=True)
-        screen = Screen(case, as_examples({name: np.append(case.dtype.values(spaced), even)}))
+        screen = Screen(
+            case, as_examples({name: np.append(case.dtype.values(spaced), even)}), advance
+        )
         if gap.below is None or gap.above is None:
             limit = f"min(a, {gap.below})" if gap.below else f"max(a, {gap.above})"
             clamped = terms.replaced(root, {x: terms.read(limit, a=x)})

@@ -27,7 +27,12 @@ def failures(result: Result, case: Case) -> list[Inputs]:
         (name, (first, last)), *_ = case.spans.items()
         edges = (case.dtype.ordinals(result.safe_ranges[:_MOST_EDGES]) + np.array([-1, 1])).ravel()
         found += as_examples({name: case.dtype.values(edges[(first <= edges) & (edges <= last)])})
-    return found
+    return found[: max(2, 4 * _affordable(case))]
+
+
+def _affordable(case: Case) -> int:
+    """How many inputs' exact values make up one budget of work."""
+    return _REFERENCE_WORK // sum(map(pointwise.cost, case.exact.values()))
 
 
 def as_examples(columns: dict[str, Array]) -> list[Inputs]:
@@ -36,8 +41,7 @@ def as_examples(columns: dict[str, Array]) -> list[Inputs]:
 
 
 def sample(case: Case) -> list[Inputs]:
-    work = sum(map(pointwise.cost, case.exact.values()))
-    count = max(1, min(_MOST_ROWS if case.lengths else _MOST_EXAMPLES, _REFERENCE_WORK // work))
+    count = max(1, min(_MOST_ROWS if case.lengths else _MOST_EXAMPLES, _affordable(case)))
     if case.points is not None:
         return as_examples({name: _given(case, name, count) for name in case.variables})
     random = np.random.default_rng(0)

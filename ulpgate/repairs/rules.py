@@ -60,6 +60,8 @@ _TABLE = {
     ),
     "take two passes": (
         ("mean(a*a) - mean(a)*mean(a)", "s = a - mean(a); mean(s*s)"),
+        ("sum(a*a/n) - sum(a/n)*sum(a/n)", "s = a - sum(a/n); sum(s*s/n)"),
+        ("sum(a*a)/n - (sum(a)/n)*(sum(a)/n)", "s = a - sum(a)/n; sum(s*s)/n"),
         ("mean(a*b) - mean(a)*mean(b)", "mean((a - mean(a))*(b - mean(b)))"),
     ),
     "use fma": (
@@ -129,23 +131,33 @@ _TABLE = {
         ("sqrt(sum(a*a))", "m = amax(abs(a)); s = a/m; where(m == 0, 0, m*sqrt(sum(s*s)))"),
         ("sqrt(mean(a*a))", "m = amax(abs(a)); s = a/m; where(m == 0, 0, m*sqrt(mean(s*s)))"),
     ),
+    # Adding and removing a bound cuts each term so short that the leading parts sum exactly.
+    "split the sum into exact and small parts": tuple(
+        (f"{total}(a)", "s = 2*sum(abs(a)); h = (a + s) - s\n"
+                        f"where(2*s < inf, {total}(h) + {total}(a - h), {total}(a))")
+        for total in ("sum", "mean")
+    ),
     "divide once": (("a/sum(b)", "a*(1/sum(b))"),),
 }
 # fmt: on
 RULES = tuple(Rule(step, *sides) for step, rules in _TABLE.items() for sides in rules)
+# Most steps would fit their own result again, to no purpose.
+_REPEATABLE = ("reorder the operations", "cancel by algebra", "use fma")
 
 # These keep the value only of a formula that does not depend on its row's level.
-_SHIFTS = {
-    "subtract the maximum": "a - amax(a)",
-    "subtract the mean first": "a - mean(a)",
-}
+_BY_MAXIMUM = "subtract the maximum", "a - amax(a)"
+_BY_MEAN = "subtract the mean first", "a - mean(a)"
 
 
-def rewrites(terms: Terms, root: Term, distances: Mapping[Term, int]) -> Iterator[Change]:
+def rewrites(
+    terms: Terms, root: Term, distances: Mapping[Term, int], taken: set[str]
+) -> Iterator[Change]:
     """Each rule at each place where it fits, and at all of them, nearest a culprit first."""
     places = [term for term in terms.within(root) if terms[term].args and terms.variables(term)]
     found: list[tuple[int, Rule, tuple[Term, Term] | None]] = []
     for rule in RULES:
+        if rule.step in taken and rule.step not in _REPEATABLE:
+            continue
         fits = [(place, new) for place in places for new in _applied(terms, rule, place)]
         # A term that an earlier change made is next to the trouble.
         found += [(distances.get(place, 1), rule, (place, new)) for place, new in fits]
@@ -176,10 +188,9 @@ def shifts(terms: Terms, root: Term, rows: list[str]) -> Iterator[Change]:
     variables = [term for term in inside if terms[term].op == "variable"]
     variables = [term for term in variables if terms[term].name in rows]
     exponents = [terms[term].args[0] for term in inside if terms[term].op in ("exp", "exp2")]
-    groups = [variables, *([term] for term in dict.fromkeys(variables + exponents))]
-    for step, shift in _SHIFTS.items():
-        for group in groups:
-            yield step, terms.replaced(root, {term: terms.read(shift, a=term) for term in group})
+    step, shift = _BY_MAXIMUM if exponents else _BY_MEAN
+    for group in (variables, *([term] for term in dict.fromkeys(variables + exponents))):
+        yield step, terms.replaced(root, {term: terms.read(shift, a=term) for term in group})
 
 
 def distances_from(terms: Terms, root: Term, culprits: set[Term]) -> dict[Term, int]:

@@ -12,6 +12,7 @@ from approximations.interpreter import interpret
 from ulpgate.case import Case
 from ulpgate.reference import pointwise
 from ulpgate.reference.pointwise import Inputs
+from ulpgate.sweep import Advance
 
 # Past this many times the tolerance, one wrong result is as bad as another.
 _WORST_EXCESS = 2.0**24
@@ -23,11 +24,15 @@ class Score(NamedTuple):
     regressions: int
     violations: int
     severity: float  # falls as regressions get fewer or smaller
+    is_hopeless: bool  # no cell of the baseline could excuse some regression
+
+    def is_no_worse_than(self, other: "Score") -> bool:
+        return self.regressions <= other.regressions and self.violations <= other.violations
 
 
 class Screen:
-    def __init__(self, case: Case, examples: Iterable[Inputs]) -> None:
-        self.case = case
+    def __init__(self, case: Case, examples: Iterable[Inputs], advance: Advance) -> None:
+        self.case, self._advance = case, advance
         self.examples: list[Inputs] = []
         self._exact: dict[str, list[Array]] = {name: [] for name in case.exact}
         self.add(examples)
@@ -35,6 +40,7 @@ class Screen:
     def add(self, examples: Iterable[Inputs]) -> None:
         case = self.case
         for example in examples:
+            self._advance(0)
             self.examples.append(example)
             for name, graph in case.exact.items():
                 values, _, errors = pointwise.scoring_values(graph, example, case.output)[0].T
@@ -104,11 +110,12 @@ class Screen:
             if self.case.request.parity:
                 regresses |= ~_same(results, baseline) & self._judged
         severity = np.log2(1 + np.clip(excess[regresses], 1, _WORST_EXCESS)).sum()
-        return Score(int(regresses.sum()), int(violates.sum()), float(severity))
+        is_hopeless = (regresses & (np.isinf(excess) | self.case.request.parity)).any()
+        return Score(int(regresses.sum()), int(violates.sum()), float(severity), bool(is_hopeless))
 
 
 def _same(a: Array, b: Array) -> Array:
     return np.asarray((a == b) | (np.isnan(a) & np.isnan(b)))
 
 
-UNUSABLE = Score(2**62, 2**62, math.inf)
+UNUSABLE = Score(2**62, 2**62, math.inf, True)

@@ -12,7 +12,6 @@ from ulpgate.judge import judge
 from ulpgate.repairs.cost import cost
 from ulpgate.repairs.drafts import Draft, Drafts
 from ulpgate.repairs.examples import failures
-from ulpgate.repairs.rules import PLACE
 from ulpgate.repairs.screen import UNUSABLE
 from ulpgate.report import VERDICTS_WORST_FIRST, Repair, Result
 from ulpgate.request import Implementation
@@ -24,7 +23,7 @@ _LARGE_SWEEP = 1 << 26
 _NEAR_MISSES = 3
 # A narrowed draft that fails its sweep is tried with more room to spare, then fully widened.
 _SHARES = (0.8, 0.5, None)
-_WIDEN = "widen"
+_SHARES_IN_A_SEARCH = (0.5, 0.25, None)  # where the sweep itself can miss an input
 
 
 def add_repairs(result: Result, case: Case, runner: Runner, advance: Advance) -> None:
@@ -50,10 +49,13 @@ def add_repairs(result: Result, case: Case, runner: Runner, advance: Advance) ->
 class _Search:
     def __init__(self, result: Result, case: Case, runner: Runner, advance: Advance) -> None:
         self.case, self.runner, self.advance = case, runner, advance
+        self.shares = _SHARES if result.exhaustive else _SHARES_IN_A_SEARCH
+        self.is_exhaustive = result.exhaustive
+        self.may_be_excused = bool(result.baseline and result.baseline.violations)
         self.drafts = Drafts(case, result, advance)
-        self.drafts.explore()
+        self.drafts.explore(self.drafts.original)
         self.drafts.patch(self.drafts.original, result.safe_ranges)
-        self.found: list[tuple[set[str], Repair]] = []
+        self.found: list[tuple[Draft, Repair]] = []
         self.swept = {self.drafts.original}
         self.closed = {self.drafts.original}
         self.fresh = set(self.drafts.scores)  # screened on all the examples so far
@@ -71,7 +73,7 @@ class _Search:
                 return
             is_last = len(self.swept) == most_sweeps and not self.found
             narrows = draft.is_wide and not is_near_miss and not is_last
-            share = _SHARES[attempts[draft]] if narrows else None
+            share = self.shares[attempts[draft]] if narrows else None
             attempts[draft] += 1
             trial = self.drafts.finished(draft, share)
             if share is None:
@@ -85,14 +87,14 @@ class _Search:
 
         def rank(draft: Draft) -> tuple[float, ...]:
             score = drafts.scores[draft]
-            return score.severity, score.violations > 0, len(_kinds(draft)), drafts.costs[draft]
+            return score.severity, score.violations > 0, len(draft.kinds), drafts.costs[draft]
 
         while True:
             waiting = (draft for draft in drafts.scores if draft not in self.closed)
             leader = min(waiting, key=rank, default=None)
             if leader is None or drafts.scores[leader] == UNUSABLE:
                 return None
-            if drafts.is_baseline(leader) or self.adds_nothing(leader):
+            if drafts.is_baseline(leader) or self.adds_nothing(leader) or self.is_refuted(leader):
                 self.closed.add(leader)
             elif leader in self.fresh:
                 return leader
@@ -100,12 +102,19 @@ class _Search:
                 drafts.rescreen(leader)
                 self.fresh.add(leader)
 
+    def is_refuted(self, draft: Draft) -> bool:
+        """Whether the screen has a regression that a sampled sweep might miss and so pass."""
+        score = self.drafts.scores[draft]
+        is_certain = score.is_hopeless or not self.may_be_excused
+        return bool(score.regressions) and is_certain and not self.is_exhaustive
+
     def adds_nothing(self, draft: Draft) -> bool:
-        """Whether a repair already found does as well with some or all of the same steps."""
+        """Whether a repair already found does as well, from the same start or in fewer steps."""
         is_clean = not self.drafts.scores[draft].violations
         return any(
-            kinds <= _kinds(draft) and not (is_clean and repair.verdict == "no_worse")
-            for kinds, repair in self.found
+            (other.kinds <= draft.kinds or other.steps[:1] == draft.steps[:1])
+            and not (is_clean and repair.verdict == "no_worse")
+            for other, repair in self.found
         )
 
     def sweep(self, draft: Draft, trial: Draft) -> None:
@@ -126,6 +135,9 @@ class _Search:
             self.fresh.clear()
             if draft in self.closed:
                 self.drafts.patch(draft, result.safe_ranges)
+                if not self.found and not self.drafts.scores[draft].regressions:
+                    # The sweep has shown a fault that the screen had not, so search on from here.
+                    self.drafts.explore(replace(draft, is_wide=False), is_first=False)
             return
         assert case.sides[0].graph
         fields, steps = given.model_dump(exclude_defaults=True), ", then ".join(trial.steps)
@@ -136,7 +148,7 @@ class _Search:
             description=f"{steps[0].upper()}{steps[1:]}.",
         )
         self.closed.add(draft)
-        self.found.append((_kinds(draft), repair))
+        self.found.append((draft, repair))
 
     def outcome(self, result: Result) -> str:
         if result.repairs:
@@ -153,8 +165,3 @@ class _Search:
         if any(found.regression and found.cause == "approximation" for found in result.witnesses):
             return "No repair passes: the formula needs a closer approximation, not more precision."
         return "No repair passes: no rule, wider format, clamp or branch removes every regression."
-
-
-def _kinds(draft: Draft) -> set[str]:
-    kinds = {step.partition(PLACE)[0] for step in draft.steps}
-    return kinds | {_WIDEN} if draft.is_wide else kinds

@@ -1,6 +1,6 @@
 """Runs a chosen set of a formula's operations in a wider format."""
 
-from collections.abc import Callable, Set
+from collections.abc import Set
 
 from approximations.formats import FORMATS, FP32, INT64, Format, widest
 from approximations.graph import Node
@@ -65,15 +65,6 @@ class Widening:
     def _is_widened_twice(self, cast: Term, chosen: Set[Term]) -> bool:
         operand = self.terms[cast].args[0]
         return operand in chosen and self.formats[cast] == _wider(self.formats[operand])
-
-    def fewest(self, is_better: Callable[[Term], bool]) -> frozenset[Term]:
-        """Narrows operations one by one, from each end, keeping each step that `is_better`."""
-        chosen = self.operations
-        for backwards in (False, True):
-            for term in sorted(chosen, reverse=backwards):
-                if len(chosen) > 1 and is_better(self.formula(chosen - {term})):
-                    chosen -= {term}
-        return chosen
 
     def describe(self, chosen: Set[Term]) -> str:
         target = _wider(self.formats[max(chosen)]).name

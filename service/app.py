@@ -17,11 +17,11 @@ from service.dashboard import mount_dashboard
 from service.errors import Failure, Refusal
 from service.guards import Guards
 from service.reading import Reader
-from service.replies import error_reply
+from service.replies import documented, error_reply
 from service.routes.catalogue import add_catalogue
 from service.routes.evaluate import add_evaluate
 from service.routes.reports import add_reports
-from service.schemas import Health
+from service.schemas import Error, Health
 from service.store import StoreError
 from ulpgate.errors import RequestError
 from ulpgate.evaluation import VERSION
@@ -41,12 +41,13 @@ def create_app(context: Context) -> FastAPI:
     add_evaluate(app, context, reader)
     add_catalogue(app, context)
 
+    @app.head("/healthz", include_in_schema=False)
     @app.get("/healthz")
     async def health() -> Health:
         """Answers while the server is up. It needs no token."""
         return Health(status="ok", version=VERSION)
 
-    @app.get("/metrics", response_class=PlainTextResponse)
+    @app.get("/metrics", response_class=PlainTextResponse, responses=documented())
     async def metrics() -> Response:
         """Prometheus metrics."""
         return Response(generate_latest(context.metrics.registry), media_type=CONTENT_TYPE_LATEST)
@@ -86,7 +87,7 @@ async def _explained(request: Request, error: Exception) -> Response:
 
 
 def _complete_openapi(app: FastAPI, needs_token: bool) -> None:
-    """Adds what FastAPI cannot see: the request's schema and the token."""
+    """Adds what FastAPI cannot see: the schemas of requests and errors, and the token."""
     generate = app.openapi
 
     def openapi() -> dict[str, Any]:
@@ -94,7 +95,7 @@ def _complete_openapi(app: FastAPI, needs_token: bool) -> None:
         components = schema["components"]
         if "Request" not in components["schemas"]:
             _, definitions = models_json_schema(
-                [(ulpgate.request.Request, "validation")],
+                [(ulpgate.request.Request, "validation"), (Error, "serialization")],
                 ref_template="#/components/schemas/{model}",
             )
             components["schemas"] |= definitions["$defs"]

@@ -26,7 +26,7 @@ from ulpgate.report import Status
 MAX_CRASHES = 3
 # A job may be what brings the whole server down, so starts are counted in the store too.
 MAX_STARTS = 5
-LONG_NICENESS = 12
+LONG_NICENESS = 5
 _log = logging.getLogger("ulpgate")
 
 
@@ -40,10 +40,10 @@ class _Lane:
 
 
 _LANES = (
-    _Lane(takes_short=True, niceness=3, is_prestarted=True),
+    _Lane(takes_short=True, niceness=1, is_prestarted=True),
     _Lane(takes_short=False, niceness=LONG_NICENESS),
     # For when a job that looked short is not.
-    _Lane(takes_short=True, niceness=3, patience=1.5, is_kept_warm=False),
+    _Lane(takes_short=True, niceness=1, patience=1.5, is_kept_warm=False),
 )
 _IDLE_SECONDS = 10.0
 
@@ -178,7 +178,9 @@ class Jobs:
                     worker.start()
             if job := self._claim(lane):
                 self._attempt(job, worker)
-            elif not lane.is_kept_warm:
+                continue
+            self._record_ends()
+            if not lane.is_kept_warm:
                 worker.stop()
         worker.stop()
 
@@ -262,15 +264,16 @@ class Jobs:
             if error:
                 error = error.encode(errors="backslashreplace").decode()
                 _log.warning("job %s failed: %s", job.id, error)
-            try:
-                self._store.mark(job.id, status, job.starts, error)
-            except StoreError as unrecorded:
-                # It stays in `live`, where readers look first, and runs again after a restart.
-                _log.error("job %s: %s", job.id, unrecorded)
-            else:
-                self.discard_uploads(job.id)
-                del self.live[job.id]
             job.error, job.status = error, status
+            self._record_ends()
             self._metrics.ended.labels(status, verdict or "").inc()
             if not job.settled.done():
                 job.settled.set_result(None)
+
+    def _record_ends(self) -> None:
+        """On a full disk a job stays in `live`, where readers look first, until a later try."""
+        with self._changed, suppress(StoreError):
+            for job in [job for job in self.live.values() if job.is_over]:
+                self._store.mark(job.id, job.status, job.starts, job.error)
+                self.discard_uploads(job.id)
+                del self.live[job.id]

@@ -72,7 +72,7 @@ class Reader:
         job, row = self._live.get(report_id), self._store.job(report_id)
         if row is None:
             raise missing(report_id)
-        if job and row["status"] != "done":
+        if job and row["status"] in ("queued", "running"):
             status, progress, error = job.status, job.progress, job.error
         else:
             status, progress, error = row["status"], 0.0, row["error"]

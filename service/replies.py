@@ -7,9 +7,8 @@ from typing import Any
 
 from fastapi import Request, Response
 
-from service.schemas import Error
-
 JSON = "application/json"
+_ERROR = "#/components/schemas/Error"
 _ERRORS = {
     400: "The body cannot be read.",
     401: "The token is missing or wrong.",
@@ -25,11 +24,11 @@ _ERRORS = {
 
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
-    """A route's other replies, for OpenAPI."""
+    """A route's other replies, for OpenAPI. Errors are JSON whatever the route's own type is."""
     return {
         status: {"description": "The client's copy is current."}
         if status == 304
-        else {"model": Error, "description": _ERRORS[status]}
+        else {"description": _ERRORS[status], "content": {JSON: {"schema": {"$ref": _ERROR}}}}
         for status in (401, *statuses)
     }
 

@@ -6,6 +6,7 @@ import gc
 import ipaddress
 import logging
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -47,6 +48,7 @@ def serve(settings: Settings) -> None:
             create_app(context), log_level="warning", timeout_graceful_shutdown=5
         )
         gc.freeze()  # or each full collection walks every library, and a reply waits for it
+        sys.setswitchinterval(0.0005)  # replies get the GIL often while a request is being planned
         host, port = listener.getsockname()[:2]
         if exposure := exposure_warning(host, settings):
             _log.warning(exposure)

@@ -94,8 +94,7 @@ class Worker:
 
 def _environment() -> dict[str, str]:
     kept = {name: value for name, value in os.environ.items() if name.upper() != "ULPGATE_TOKEN"}
-    # Nothing here uses BLAS threads, and each malloc arena keeps its own freed memory.
-    return {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"} | kept
+    return {"MALLOC_ARENA_MAX": "2"} | kept  # each arena keeps its own freed memory
 
 
 def _die_with_server() -> None:

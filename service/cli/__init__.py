@@ -1,5 +1,6 @@
 """The command line. Its modules load the engine only inside commands, so that help is quick."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -46,4 +47,6 @@ def _options(
 
 
 def main() -> None:
+    # Nothing here uses BLAS, whose threads spin while NumPy and SciPy load.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     app(prog_name="ulpgate")

@@ -5,13 +5,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from service.cli.exits import VERDICT_CODES
+from service.cli.exits import FAILED, VERDICT_CODES
 from service.cli.flags import AsJson, Catalogue, Scheduler, Server, Token
 from service.cli.request_flags import RequestFlags, with_request_flags
+from service.errors import explain
 
 if TYPE_CHECKING:
     from ulpgate.report import Report
@@ -74,12 +75,8 @@ def _export(report: "Report", folder: Path) -> None:
         subject = re.sub(r"\W", "_", result.approximation or "witness")
         for index, witness in enumerate(result.witnesses):
             path = folder / f"{subject}_{result.dtype}_{number}_{index}.py"
-            try:
-                path.write_text(witness_script(result, witness), encoding="utf-8")
-            except ValueError as error:
-                print(f"No script for {path.name}: {error}", file=sys.stderr)
-            else:
-                print(f"Wrote {path}", file=sys.stderr)
+            path.write_text(witness_script(result, witness), encoding="utf-8")
+            print(f"Wrote {path}", file=sys.stderr)
 
 
 def check(
@@ -93,16 +90,28 @@ def check(
 ) -> int:
     """Run a suite of checks, and fail if one is not met."""
     from service.cli import running, terminal
+    from ulpgate.errors import RequestError
     from ulpgate.gate import run_suite
+    from ulpgate.report import Report
 
     for flag, path in (("--junit", junit), ("--markdown", markdown)):
         if path:
             with _writable(flag, path):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(b"")  # so that an earlier run's result cannot pass for this one's
-    outcome = run_suite(
-        suite, lambda given: running.run(given, catalogue, scheduler, server, token)
-    )
+    failures: list[str] = []
+
+    def judged(given: dict[str, Any]) -> Report:
+        """Work that fails is one check's error, so that the others' outcomes are not lost."""
+        try:
+            return running.run(given, catalogue, scheduler, server, token)
+        except RequestError:
+            raise
+        except Exception as error:
+            failures.append(explain(error))
+            return Report(id="", status="failed", progress=0, request={}, error=failures[-1])
+
+    outcome = run_suite(suite, judged)
     if junit:
         junit.write_text(outcome.junit_xml(), encoding="utf-8")
     if markdown:
@@ -110,4 +119,4 @@ def check(
     for one in outcome.checks:
         terminal.print_finding(one.passed, one.name, one.message)
     print(f"{sum(one.passed for one in outcome.checks)} of {len(outcome.checks)} checks passed")
-    return outcome.exit_code
+    return FAILED if failures else outcome.exit_code

@@ -77,7 +77,7 @@ def add_evaluate(app: FastAPI, context: Context, reader: Reader) -> None:
     @app.post(
         "/evaluate",
         response_model=Report,
-        responses=documented(400, 403, 413, 422, 429, 503, 507)
+        responses=documented(400, 403, 404, 413, 422, 429, 503, 507)
         | {202: {"model": Report, "description": "Not over yet; follow `Location`."}},
         openapi_extra={"requestBody": _BODY},
     )

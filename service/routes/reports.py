@@ -12,7 +12,7 @@ from service.context import Context
 from service.errors import Refusal
 from service.guards import has_cuda_source
 from service.reading import Reader, missing
-from service.replies import JSON, cacheable, documented
+from service.replies import cacheable, documented
 from service.schemas import ReportPage
 from service.settings import Settings
 from service.store import Filters
@@ -29,7 +29,6 @@ Index = Annotated[int, Query(ge=0, description="Counted from 0.")]
 MAX_PAGE = 1000
 _TABLES = {"csv": (as_csv, "text/csv"), "markdown": (as_markdown, "text/markdown")}
 _TEXT = {"schema": {"type": "string"}}
-_ERROR = {"schema": {"$ref": "#/components/schemas/Error"}}
 
 
 def add_reports(app: FastAPI, context: Context, reader: Reader) -> None:
@@ -87,12 +86,7 @@ def add_reports(app: FastAPI, context: Context, reader: Reader) -> None:
         await to_thread.run_sync(context.jobs.cancel, id)
         return reader.reply(request, id)
 
-    # Errors are JSON whatever the route's own media type is.
-    errors = {
-        status: {"description": reply["description"]}
-        | ({"content": {JSON: _ERROR}} if "model" in reply else {})
-        for status, reply in documented(304, 403, 404, 409, 422).items()
-    }
+    errors = documented(304, 403, 404, 409, 422)
 
     @app.get("/reports/{id}/kernel", response_class=PlainTextResponse, responses=errors)
     async def get_kernel(request: Request, id: str, result: Index = 0) -> Response:
@@ -111,10 +105,7 @@ def add_reports(app: FastAPI, context: Context, reader: Reader) -> None:
 
         def write(report: Report) -> str:
             chosen = _nth(report.results, result, "result")
-            try:
-                return witness_script(chosen, _nth(chosen.witnesses, witness, "witness"))
-            except ValueError as error:
-                raise RequestError("witness", str(error)) from None
+            return witness_script(chosen, _nth(chosen.witnesses, witness, "witness"))
 
         return await exported(request, id, write, "text/plain")
 

@@ -147,13 +147,16 @@ def test_bad_input(ulpgate, monkeypatch, tmp_path, line, words):
     assert words in outcome.stderr
 
 
-def test_failures_have_a_code_of_their_own(ulpgate, monkeypatch):
+def test_failures_have_a_code_of_their_own(ulpgate, monkeypatch, tmp_path):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         outcome = ulpgate("evaluate", *SQUARE, "--server", f"127.0.0.1:{deaf.getsockname()[1]}")
     assert (outcome.exit_code, "cannot reach" in outcome.stderr) == (4, True)
     monkeypatch.setattr("service.cli.running.execute", lambda *_: 1 / 0)
     assert ulpgate("evaluate", *SQUARE).exit_code == 4
+    (tmp_path / "suite.toml").write_text('[[check]]\ncandidate = "x"\n')
+    assert ulpgate("check", tmp_path / "suite.toml", "--junit", tmp_path / "x.xml").exit_code == 4
+    assert "ZeroDivisionError" in (tmp_path / "x.xml").read_text()
 
 
 def test_the_terminal_blames_the_operation_and_its_repair_can_be_pasted(ulpgate):

@@ -17,7 +17,8 @@ include-path-regex = "^/reports/"
 parameters = {{ "path.id" = "{id}" }}
 
 [[operations]]
-include-path = "/approximations/{{id}}"
+include-method = "GET"
+include-path-regex = "^/approximations/"
 parameters = {{ "path.id" = "migraphx.variance" }}
 """
 

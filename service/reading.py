@@ -3,7 +3,9 @@
 import gzip
 import json
 import re
+import sqlite3
 from collections.abc import Iterator
+from functools import lru_cache
 from io import BytesIO
 
 from fastapi import Request, Response
@@ -54,18 +56,11 @@ class Reader:
     def page(self, filters: Filters, limit: int, offset: int) -> bytes:
         rows, total = self._store.page(filters, limit, offset)
         items = []
-        for report_id, status, verdict, created_at, title, as_catalogued, results in rows:
-            job = None if status == "done" else self._live.get(report_id)
-            head = {
-                "id": report_id,
-                "status": job.status if job and job.is_over else status,
-                "progress": job.progress if job else float(status == "done"),
-                "verdict": verdict,
-                "created_at": created_at,
-                "title": title,
-                "as_catalogued": bool(as_catalogued),
-            }
-            items.append(f'{json.dumps(head)[:-1]},"results":{results}}}')
+        for row in rows:
+            status, progress = row["status"], float(row["status"] == "done")
+            if status != "done" and (job := self._live.get(row["id"])):
+                status, progress = job.status if job.is_over else status, job.progress
+            items.append(_item(row, status, progress))
         return f'{{"items":[{",".join(items)}],"total":{total}}}'.encode()
 
     def _state(self, report_id: str) -> Report:
@@ -97,6 +92,14 @@ class Reader:
         self._held_bytes += len(body)
         while self._held_bytes > _HELD_BYTES or len(self._held) > 128:
             self._held_bytes -= len(self._held.pop(next(iter(self._held))))
+
+
+@lru_cache(maxsize=1024)
+def _item(row: sqlite3.Row, status: str, progress: float) -> str:
+    head = dict(row) | {"status": status, "progress": progress}
+    head["as_catalogued"] = bool(head["as_catalogued"])
+    results = head.pop("results")  # JSON already
+    return f'{json.dumps(head)[:-1]},"results":{results}}}'
 
 
 def _unpacked(packed: bytes) -> Iterator[bytes]:

@@ -28,7 +28,7 @@ _FLAGS_AT_ONCE = 1 << 24
 class Budget:
     """Work that one case may still spend on each kind of climb, in `pointwise.cost` steps."""
 
-    polynomials: int = 400_000
+    polynomials: int = 250_000
     undecided: int = 8_000_000
     pivotal: int = 1_000_000
     borderline: int = 0

@@ -144,7 +144,7 @@ def test_polynomials_of_random_formulas():
 @pytest.mark.parametrize(("before", "after"), _IDENTITIES)
 def test_identities_keep_the_value_and_the_domain(before, after):
     graphs = [lower_exact(parse(text), FP32, {}) for text in (before, after)]
-    for a in (-math.inf, -3.0, -1.0, -0.25, 0.0, 0.75, 1.0, 2.0, math.inf):
+    for a in (-math.inf, -3.0, -1.0, -0.25, 0.0, 0.5, 0.501, 1.0, 2.0, math.inf):
         inputs = {"a": np.array(a), "b": np.array(0.5)}
         left, right = (pointwise.pinned_values(graph, inputs)[0][-1] for graph in graphs)
         if type(left) is float and not math.isfinite(left):

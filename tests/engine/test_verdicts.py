@@ -94,6 +94,20 @@ def test_naive_references_come_out_right_in_the_tails(reference, candidate):
     assert result.candidate.max_ulp < 0.501
 
 
+@pytest.mark.parametrize(
+    ("reference", "candidate"),
+    [
+        ("sqrt(x + 1) - sqrt(x)", "0.5*rsqrt(x)"),
+        ("log(x + 1) - log(x)", "1/x"),
+        ("sin(x + 1) - cos(x)*sin(1)", "sin(x)*cos(1)"),
+        ("(exp(x) - 1 - x)/x**2", "exp(x)"),
+    ],
+)
+def test_differences_stay_decided_far_out(reference, candidate):
+    result = judged(candidate, "fp32", reference=reference, ranges={"x": [1e30, 1.1e30]})
+    assert (result.verdict, result.undecided) == ("safe", 0)
+
+
 def test_polynomials_decide_millions_of_inputs_that_cancel_in_fp64():
     result = judged("x*x*x/6", "fp32", reference="x - sin(x)", ranges={"x": [1e-11, 1e-10]})
     assert (result.verdict, result.undecided) == ("safe", 0)

@@ -43,8 +43,8 @@ class Diagnosis:
         self.ideal = elements(self.exact[-1])[self.element]
         self.shown: dict[int, int] = {}
 
-    def blame(self) -> tuple[Cause, int]:
-        """The cause, and the culprit's place in the graph."""
+    def blame(self) -> tuple[Cause, int | None]:
+        """The cause, and the culprit's place. For `rounding`, ask `costliest_rounding`."""
         with np.errstate(all="ignore"), reals.precision(self.bits):
             events: tuple[Cause, ...] = ("overflow", "domain", "underflow")
             for cause in events:
@@ -54,7 +54,7 @@ class Diagnosis:
                 return "approximation", len(self.graph.nodes) - 1
             if (culprit := self.cancelling_sum()) is not None:
                 return "cancellation", culprit
-            return "rounding", self.costliest_rounding()
+            return "rounding", None
 
     @cached_property
     def doubles(self) -> list[Array]:
@@ -174,6 +174,7 @@ class Diagnosis:
                 return index
         return None
 
+    @np.errstate(all="ignore")
     def costliest_rounding(self) -> int:
         """The operation whose own rounding error moves the result most, to first order."""
         nodes = self.graph.nodes

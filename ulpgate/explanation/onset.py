@@ -31,6 +31,9 @@ def family_reports(sweep: Sweep, cells: list[Cell]) -> list[Family]:
     )
     # Elements of a row may well be negative, so there the same symptom is a wrong sign.
     symptoms = _SYMPTOMS | ({"negative": "changes sign"} if sweep.engine.case.width > 1 else {})
+    plainly = (
+        "differs from the baseline" if sweep.engine.case.request.parity else "breaks the tolerance"
+    )
     reports = []
     for family in families.FAMILIES:
         own = sorted(
@@ -46,7 +49,7 @@ def family_reports(sweep: Sweep, cells: list[Cell]) -> list[Family]:
             for symptom, verb in symptoms.items():
                 if (shown := failing & (tallies[f"candidate.{symptom}"][own] > 0)).any():
                     clauses.setdefault(_onset(family, levels, shown)[1], []).append(verb)
-            clauses = {where: clauses.pop(where, ["breaks the tolerance"]), **clauses}
+            clauses = {where: clauses.pop(where, [plainly]), **clauses}
         told = "; it ".join(f"{' or '.join(verbs)} {where}" for where, verbs in clauses.items())
         by_level = [
             FamilyLevel(

@@ -81,7 +81,7 @@ def _witness(engine: Engine, lead: Lead, known: Container[Cause]) -> Witness | N
     if not violates and not (case.request.parity and repr(candidate) != repr(baseline[0])):
         place = example.fields()["inputs"]
         raise AuditError(f"a violation at {place} did not recur when it was run again")
-    cause, culprit, trace = _explain(example, differs if violates else None)
+    cause, culprit, trace = _explain(example, differs if violates else None, known)
     if cause in known:
         return None
     return Witness(
@@ -95,7 +95,9 @@ def _witness(engine: Engine, lead: Lead, known: Container[Cause]) -> Witness | N
 
 
 def _explain(
-    example: Example, differs: Callable[[reals.Real, reals.Real], bool] | None
+    example: Example,
+    differs: Callable[[reals.Real, reals.Real], bool] | None,
+    known: Container[Cause],
 ) -> tuple[Cause, str, list[Step]]:
     """Without `differs`, the result is within tolerance and only its bits differ."""
     engine, side = example.engine, example.engine.case.sides[0]
@@ -123,8 +125,11 @@ def _explain(
         differs or (lambda a, b: False),
     )
     cause, culprit = diagnosis.blame()
+    if cause in known:
+        return cause, "", []
     if differs is None:
         culprit = _first_difference(example, values)
+    culprit = diagnosis.costliest_rounding() if culprit is None else culprit
     return cause, side.graph.nodes[culprit].text, diagnosis.trace(culprit)
 
 

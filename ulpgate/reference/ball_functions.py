@@ -111,16 +111,36 @@ def cbrt(a: Ball, precise: bool) -> Ball:
     return Ball(value, special.select(0, abs(value) * (relative + ERROR)), rough=True)
 
 
-def sin(a: Ball, precise: bool) -> Ball:
-    a = plain(a)
+def _sin(a: Ball) -> Ball:
     return _sloped(elementary.sin(a.value), a, 1)
 
 
-def cos(a: Ball, precise: bool) -> Ball:
-    a = plain(a)
+def _cos(a: Ball) -> Ball:
     value = elementary.cos(a.value)
     noise = a.value.eq(0).select(0, abs(value) * ERROR)
     return _sloped(value, a, (abs(a.value) + a.error).at_most(1), noise)
+
+
+def _periodic(
+    function: Callable[[Ball], Ball], slope: Callable[[Ball], Ball]
+) -> Callable[..., Ball]:
+    """Far out, a tail is a real part of the angle, so it goes in by the addition formula."""
+
+    def rule(a: Ball, precise: bool) -> Ball:
+        a = balls.bounded(balls.unscaled(a))
+        result = function(balls.without_tail(a))
+        if a.tail is None:
+            return result
+        head, tail = exact(a.value), Ball(a.tail, a.error)
+
+        def added() -> tuple[Value, Value]:
+            first = balls.multiply(function(head), _cos(tail), False)
+            both = balls.add(first, balls.multiply(slope(head), _sin(tail), False), False)
+            return both.value, both.error
+
+        return patched(abs(a.tail) > abs(result.value) * 2.0**-44, result, added)
+
+    return rule
 
 
 def _saturating(function: Callable[[Value], Value], flat_from: float) -> Callable[..., Ball]:
@@ -356,7 +376,8 @@ RULES: dict[str, Callable[..., Ball]] = {
     "ceil": lambda a, precise: -floor(-a, precise),
     "abs": absolute, "copysign": copysign, "where": where, "floor": floor, "trunc": trunc,
     "round": round_half_away, "rint": rint, "fmod": fmod, "sqrt": sqrt, "cbrt": cbrt, "exp": exp,
-    "expm1": expm1, "log": log, "log1p": log1p, "pow": power, "sin": sin, "cos": cos,
+    "expm1": expm1, "log": log, "log1p": log1p, "pow": power, 
+    "sin": _periodic(_sin, _cos), "cos": _periodic(_cos, lambda a: -_sin(a)),
     "atan2": atan2, "tanh": _saturating(elementary.tanh, 20), "erf": _saturating(elementary.erf, 6),
     "erfc": erfc, "erfinv": erfinv, "erfcinv": erfcinv,
 }  # fmt: skip

@@ -125,8 +125,10 @@ def unscaled(a: Ball) -> Ball:
         result = multiply(mantissa, replace(factor, unbounded=False), False)
         floor = abs(mantissa.value) - mantissa.error
         # A HUGE factor is at least exp(485), so only a mantissa that is not small keeps it so.
-        is_huge = factor.value.eq(HUGE) & factor.is_known & (floor > 2.0**-160) & (floor < math.inf)
-        is_huge &= (floor > 2.0**-8) | (scale.value - scale.error > 600)
+        least_scale = scale.value - scale.error
+        is_huge = (floor > 2.0**-8) | ((floor > 2.0**-160) & (least_scale > 600))
+        is_huge |= (floor > 0) & (least_scale > 1250)
+        is_huge &= factor.value.eq(HUGE) & factor.is_known & (floor < math.inf)
         lost = factor.value.eq(HUGE) & ~mantissa.is_zero & mantissa.value.is_finite()
         error = is_huge.select(HUGE * 0.999, lost.select(math.inf, result.error))
         return [

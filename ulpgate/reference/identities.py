@@ -3,6 +3,14 @@
 from approximations.expansion import rational_constant, splice, template
 from approximations.graph import Graph, GraphBuilder
 
+
+def _where_close(difference: str, stable: str) -> tuple[str, str]:
+    """The test holds only for finite operands of one sign, and is rarely an exact equality."""
+    same_side = "a > 0 and b > 0" if "sqrt" in difference or "log" in difference else "a*b > 0"
+    close = "abs(a) < 1.0137*abs(b) and abs(b) < 1.0137*abs(a)"
+    return difference, f"where({close} and {same_side}, {stable}, {difference})"
+
+
 # Each pair has the same value and the same domain over the extended reals.
 _IDENTITIES = (
     ("1 + erf(a)", "erfc(-a)"),
@@ -27,6 +35,12 @@ _IDENTITIES = (
     ("log(1 + a)", "log1p(a)"),
     ("log(1 - a)", "log1p(-a)"),
     ("log(exp(a))", "a"),
+    _where_close("sqrt(a) - sqrt(b)", "(a - b)/(sqrt(a) + sqrt(b))"),
+    _where_close("1/sqrt(a) - 1/sqrt(b)", "(b - a)/(b*sqrt(a) + a*sqrt(b))"),
+    _where_close("cbrt(a) - cbrt(b)", "(a - b)/(cbrt(a*a) + cbrt(a*b) + cbrt(b*b))"),
+    _where_close("log(a) - log(b)", "log1p((a - b)/b)"),
+    _where_close("log1p(a) - log(b)", "log1p(((a - b) + 1)/b)"),
+    _where_close("atan(a) - atan(b)", "atan((a - b)/(1 + a*b))"),
 )
 
 

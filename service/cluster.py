@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
+from importlib.metadata import version
 from typing import Any
 
 from service.errors import Failure
@@ -54,8 +55,6 @@ def _connect(scheduler: str) -> Any:
 
 def _threads(client: Any, scheduler: str) -> int:
     """How many shards the workers can run at once. Shards mean nothing to another version."""
-    from importlib.metadata import version
-
     try:
         client.wait_for_workers(1, timeout=CONNECT_SECONDS)
     except TimeoutError:

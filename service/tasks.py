@@ -11,6 +11,7 @@ from service.cluster import placed
 from service.schemas import ListedResult
 from service.tensor_files import tensor_files, with_arrays
 from ulpgate.backends import Runner
+from ulpgate.case import Case
 from ulpgate.errors import RequestError
 from ulpgate.evaluation import VERSION, Progress, execute
 from ulpgate.plan import Plan, make_plan
@@ -69,7 +70,7 @@ def accept(
             ListedResult(
                 approximation=case.entry.id if case.entry else None,
                 dtype=case.dtype.name,
-                length=_length(case.lengths),
+                length=_length(case),
                 verdict=None,
             )
             for case in plan.cases
@@ -121,8 +122,10 @@ def _key(plan: Plan, runner: Runner, fields: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
-def _length(lengths: dict[str, int]) -> int | dict[str, int] | None:
-    return lengths if len(set(lengths.values())) > 1 else next(iter(lengths.values()), None)
+def _length(case: Case) -> int | dict[str, int] | None:
+    """As the result will give it."""
+    first, *others = {case.lengths.get(name) for name in case.variables}
+    return case.lengths if others else first
 
 
 def _title(plan: Plan) -> str:

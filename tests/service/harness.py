@@ -56,6 +56,8 @@ def process(command, log, **variables):
         )
     with started:
         try:
+            if hasattr(os, "sched_setaffinity"):  # so that no sweep is over before its fault comes
+                os.sched_setaffinity(started.pid, sorted(os.sched_getaffinity(0))[:2])
             yield started
         finally:
             started.kill()

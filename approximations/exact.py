@@ -12,7 +12,7 @@ from flint import arb
 from approximations import reals
 from approximations.formats import Format
 from approximations.graph import CONVERSIONS, REDUCTIONS, Graph, Node
-from approximations.operations import COMPARISONS, OPERATIONS, REDUCTION_STEP
+from approximations.operations import OPERATIONS, REDUCTION_STEP
 from approximations.reals import Real
 
 PRECISIONS = (96, 384, 1536, 6144)
@@ -38,7 +38,7 @@ def exact_values(
             values.append(arb.pi())
         else:
             operands = [values[arg] for arg in node.args]
-            values.append(across_rows(node, operands, _step(graph, node)))
+            values.append(across_rows(node, operands, _step(node)))
     return values
 
 
@@ -56,18 +56,12 @@ def across_rows(node: Node, operands: Sequence[Value], step: Callable[..., Any])
     return [step(node.op, *items) for items in zip(*rows, strict=True)]
 
 
-def compares_inputs(graph: Graph, node: Node) -> bool:
-    """A NaN input compares as IEEE 754 says, while a value that does not exist has no order."""
-    leaves = ("variable", "constant", "literal")
-    return node.op in COMPARISONS and all(graph.nodes[arg].op in leaves for arg in node.args)
-
-
-def _step(graph: Graph, node: Node) -> Callable[..., Real]:
+def _step(node: Node) -> Callable[..., Real]:
     if node.op in ("div", "divide_by_length"):
         if node.format.is_integer:
             return lambda _, a, b: reals.apply("trunc", reals.apply("div", a, b))
         return lambda _, a, b: reals.apply("div", a, b)
-    if compares_inputs(graph, node):
+    if node.nan_is_unordered:
 
         def unordered(op: str, a: Real, b: Real) -> Real:
             result = reals.apply(op, a, b)

@@ -45,6 +45,9 @@ class Node:
     source: Graph | None = None
     format: Format = FP32
     length: int = 0  # 0 for a scalar
+    # In an exact comparison, a NaN that stems from an input compares as IEEE 754 says. Where it
+    # could be a value that does not exist, such as 1/0, the comparison has no value either.
+    nan_is_unordered: bool = False
     function: DeviceFunction | None = None
 
 

@@ -13,7 +13,7 @@ from approximations.errors import FormulaError
 from approximations.exact import constant_value, literal_graph
 from approximations.formats import FORMATS, FP32, INT64, Format, widest
 from approximations.graph import REDUCTIONS, Graph, GraphBuilder, Node, Options
-from approximations.operations import OPERATIONS
+from approximations.operations import COMPARISONS, OPERATIONS
 from approximations.parser import MAX_DIGITS
 
 Lengths = Mapping[str, int]
@@ -23,7 +23,7 @@ def lower(
     parsed: Graph, dtype: Format, output: Format, options: Options, lengths: Lengths
 ) -> Graph:
     """An implementation, in which every operation rounds. `lengths` names the rows."""
-    if options.compute and not options.compute.holds(dtype):
+    if options.compute and widest([options.compute, dtype]) != options.compute:
         raise FormulaError(f"compute format {options.compute.name} is narrower than {dtype.name}")
     lowering = _Lowering(parsed, dtype, options, lengths, exact=False)
     result = lowering.operand(len(parsed.nodes) - 1, output)
@@ -82,7 +82,21 @@ class _Lowering:
             self.operand(arg, target, is_test=node.op == "where" and slot == 0)
             for slot, arg in enumerate(node.args)
         )
-        return self.built.add(node, args=args, format=target, length=self.length_of(node, args))
+        node = replace(node, args=args, format=target, length=self.length_of(node, args))
+        unordered = self.exact and node.op in COMPARISONS and all(map(self.always_has_value, args))
+        return self.built.add(node, nan_is_unordered=unordered)
+
+    def always_has_value(self, index: int) -> bool:
+        nodes = self.built.finish(index).nodes
+        for node in nodes:
+            has_domain = node.op in OPERATIONS and math.isfinite(OPERATIONS[node.op].domain[0])
+            last = nodes[node.args[-1]] if node.args else node
+            by_constant = last.op == "constant" and last.value > 0
+            if node.op == "pow":
+                by_constant = by_constant and last.value % 1 == 0
+            if has_domain or (node.op in ("div", "fmod", "pow") and not by_constant):
+                return False
+        return True
 
     def checked_format(self, node: Node, target: Format) -> Format:
         if not target.is_integer:

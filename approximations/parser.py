@@ -230,6 +230,15 @@ class _Parser:
                 return self.literal(float(spelled), node)
         target = find_format(name)
         op = "cast" if target or name == "cast" else self.function_named(name, node)
+        # In x.max(-1) and np.sum(x, -1) the number is an axis.
+        is_prefixed = isinstance(node.func, ast.Attribute) and "std" not in self.source.text(
+            node.func
+        )
+        takes_axis = (op in _ROW_FUNCTIONS and op != "concat") or (
+            name in ("min", "max") and is_prefixed
+        )
+        if takes_axis and len(operands) == 2 and self.source.text(operands[1]) == "-1":
+            operands = operands[:1]
         if op in ("min", "max") and len(operands) == 1:
             op = f"a{op}"
         if op == "concat" and len(operands) == 1 and isinstance(operands[0], ast.List | ast.Tuple):

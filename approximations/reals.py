@@ -99,8 +99,9 @@ def to_double(value: Real) -> float:
 
 def apply(op: str, *operands: Real) -> Real:
     """One operation, exactly. 1/0 has no value; one-sided poles are infinities."""
-    if op in _RATIONAL and all(type(operand) is fmpq for operand in operands):
-        return _tidy(_RATIONAL[op](*operands))
+    if op in _RATIONAL and type(operands[0]) is not float and type(operands[1]) is not float:
+        a, b = operands
+        return _tidy(_RATIONAL[op](a, b) if type(a) is type(b) else _RATIONAL[op](arb(a), arb(b)))
     if op == "where":
         test = apply("ne", operands[0], 0.0)
         return test if is_nan(test) or is_unknown(test) else operands[1 if test else 2]

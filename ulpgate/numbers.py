@@ -1,6 +1,7 @@
 """Numbers as requests and reports spell them: strict JSON, with strings for the rest."""
 
 import math
+import re
 from decimal import Decimal
 from fractions import Fraction
 from typing import Annotated, Any
@@ -19,9 +20,10 @@ def read_number(given: Any) -> float:
     if isinstance(given, str):
         text = given.strip().lower().replace("\u2212", "-")
         try:
-            if "0x" in text:
-                return float.fromhex(text)
-            given = int(text) if text.lstrip("+-").isdigit() and text != "-0" else float(text)
+            if re.fullmatch(r"[-+]?(\d+|0x[0-9a-f]+)", text) and text.strip("-+0x"):
+                given = int(text, 16 if "x" in text else 10)
+            else:
+                given = float.fromhex(text) if "0x" in text else float(text)
         except (ValueError, OverflowError):
             raise ValueError(
                 f"{given[:40]!r} is not a number, inf, -inf, nan or a hex float"

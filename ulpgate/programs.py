@@ -162,7 +162,10 @@ class _Assembler:
             return [ball.value, ball.error, is_tight(ball, output)]
 
         def rungs() -> list[Value]:
-            if not self.spec.long_running:
+            limit = self.spec.rules.limits[0]
+            # Under a tolerance below half an ULP ties matter, and the precise rung can show them.
+            is_fine = limit.ulp < 0.5 and limit.rtol < 2.0**-output.precision and not limit.atol
+            if is_fine or not self.spec.long_running:
                 return rung(True)
             lean = rung(False)
 

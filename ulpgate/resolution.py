@@ -72,7 +72,7 @@ def make_case(request: Request, dtype: Format, length: Length, entry: Entry | No
         exact=exact,
         limit=_limit(request, output),
         spans={name: _span(name, ranges.get(name, (None, None)), dtype) for name in variables},
-        points=point_arrays(request.points, variables, lengths) if request.points else None,
+        points=point_arrays(request.points, variables, lengths, dtype) if request.points else None,
     )
     return with_functions_bound(case)
 

@@ -35,6 +35,7 @@ def structure(text):
         ("x.clamp(min=0)", "max(x, 0)"),
         ("np.clip(x, 0, 6)", "clamp(x, 0, 6)"),
         ("x.float().sum(dim=-1, keepdim=True)", "sum(fp32(x))"),
+        ("(x - x.max(-1)).sum(-1) + max(x, -1)", "sum(x - amax(x)) + max(x, -1)"),
         ("torch.cat([x, y])", "concat(x, y)"),
     ],
 )

@@ -50,6 +50,13 @@ class Diagnosis:
             for cause in events:
                 if (culprit := self.spoiling_event(cause)) is not None:
                     return cause, culprit
+            if math.isnan(self.values[-1][self.element]):
+                # A NaN input: blame the first operation that handed it on.
+                nodes = enumerate(self.graph.nodes)
+                sources = (
+                    at for at, node in nodes if node.args and np.isnan(self.values[at]).any()
+                )
+                return "domain", next(filter(self.reaches_result, sources), len(self.values) - 1)
             if self.differs(self.ideal, self.target):
                 return "approximation", len(self.graph.nodes) - 1
             if (culprit := self.cancelling_sum()) is not None:
@@ -104,7 +111,7 @@ class Diagnosis:
         # fp64 underflows too, so ask what cannot be zero.
         never_zero = node.op in ("exp", "exp2", "erfc", "normcdf", "sigmoid")
         nonzero = (local != 0) | never_zero | (node.op == "pow" and operands[0] != 0)
-        return np.asarray((value == 0) & finite & nonzero)
+        return np.asarray((value == 0) & finite & nonzero & (abs(local) < node.format.least_normal))
 
     def replayed(self, forced: dict[int, Value]) -> reals.Real:
         values = exact_values(self.graph, as_reals(self.inputs), forced)

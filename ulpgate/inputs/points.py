@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from approximations.formats import Array, Format
+from approximations.formats import INT64, Array, Format
 from ulpgate.arrays import as_numpy
 from ulpgate.errors import RequestError
 from ulpgate.inputs.blocks import BLOCK_INPUTS, Columns, Listed, cell_numbers, joint_cells
@@ -55,7 +55,7 @@ def _shape(given: Any) -> tuple[int, ...]:
 
 
 def point_arrays(
-    points: Mapping[str, Any], variables: tuple[str, ...], lengths: Mapping[str, int]
+    points: Mapping[str, Any], variables: tuple[str, ...], lengths: Mapping[str, int], dtype: Format
 ) -> Columns:
     """Each variable's values as given, not yet rounded. Rows keep their leading axes."""
     arrays = {}
@@ -63,7 +63,8 @@ def point_arrays(
         if name not in points:
             raise RequestError("points", f"there are no values for '{name}'")
         try:
-            values = np.atleast_1d(as_numpy(points[name]))
+            given = points[name]
+            values = np.atleast_1d(as_numpy(_whole(given) if dtype.is_integer else given))
         except ValueError as error:
             raise RequestError(f"points.{name}", str(error)) from None
         if not values.size:
@@ -77,6 +78,13 @@ def point_arrays(
         listing = ", ".join(f"{name} has {count}" for name, count in counts.items())
         raise RequestError("points", f"values are paired by position, but {listing}")
     return arrays
+
+
+def _whole(given: Any) -> Any:
+    """A list's floats truncated, since one float would make NumPy round its long integers."""
+    if isinstance(given, list):
+        return list(map(_whole, given))
+    return int(INT64.round(given)) if isinstance(given, float) else given
 
 
 def _stretch(values: Array, start: int, stop: int, length: int) -> Array:

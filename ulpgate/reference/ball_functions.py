@@ -257,11 +257,11 @@ def _flag(holds: Value, certain: Value, no_value: Value) -> Ball:
     return Ball(no_value.select(math.nan, holds.select(1, 0)), certain.select(0, math.inf))
 
 
-def compare(op: str, a: Ball, b: Ball, of_inputs: bool) -> Ball:
+def compare(op: str, a: Ball, b: Ball, nan_is_unordered: bool) -> Ball:
     if op == "eq" and a.reach < 780 and b.value.holds(math.inf):
         return number(a.builder, 0)
     gap, certain = _ordered(a, b)
-    no_value = a.builder.const(False, "bool") if of_inputs else gap.is_nan()
+    no_value = a.builder.const(False, "bool") if nan_is_unordered else gap.is_nan()
     return _flag(truth(op, [gap, a.builder.const(0)]), certain, no_value)
 
 

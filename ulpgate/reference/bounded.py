@@ -6,7 +6,7 @@ from dataclasses import replace
 from flint import arb
 
 from approximations import reals
-from approximations.exact import compares_inputs, constant_value
+from approximations.exact import constant_value
 from approximations.expansion import expanded
 from approximations.graph import Graph, Node
 from approximations.lanes.program import Builder, Value
@@ -14,6 +14,7 @@ from approximations.lanes.rounding import split_integer
 from approximations.operations import COMPARISONS, EXTREMA, LOGIC, REDUCTION_STEP
 from ulpgate.reference import ball_functions, balls
 from ulpgate.reference.balls import Ball
+from ulpgate.reference.fractions import EXACTLY_OR, with_fraction_forms
 
 
 def in_doubles(value: reals.Real) -> tuple[float, float, float]:
@@ -39,7 +40,7 @@ class Bounded:
     """
 
     def __init__(self, builder: Builder, graph: Graph, precise: bool, finite_inputs: bool) -> None:
-        self.graph = expanded(graph)
+        self.graph = with_fraction_forms(expanded(graph)) if precise else expanded(graph)
         self._builder, self._precise, self._finite_inputs = builder, precise, finite_inputs
         self._packed: dict[int, Ball] = {}
 
@@ -55,8 +56,11 @@ class Bounded:
         if node.source:
             return self._constant(constant_value(node.source))
         if op in COMPARISONS:
-            return ball_functions.compare(
-                op, operands[0], operands[1], compares_inputs(self.graph, node)
+            return ball_functions.compare(op, operands[0], operands[1], node.nan_is_unordered)
+        if op == EXACTLY_OR:
+            first, second = operands[0], balls.unscaled(operands[1])
+            return balls.choose(
+                second.is_exact & second.value.is_finite() & first.value.is_finite(), second, first
             )
         if op in LOGIC:
             return ball_functions.logic(op, operands)

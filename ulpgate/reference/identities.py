@@ -47,25 +47,25 @@ _IDENTITIES = (
 def conditioned(graph: Graph) -> Graph:
     """The same exact function, with equal subexpressions shared and the identities applied."""
     built, moved, seen = GraphBuilder(), list[int](), dict[object, int]()
+    sees_zero_sign = any(node.op in ("copysign", "atan2", "rsqrt") for node in graph.nodes)
     for node in graph.nodes:
         args = tuple(moved[arg] for arg in node.args)
         key = (node.op, args, node.name, node.source, node.format, node.length)
         if key not in seen:
-            seen[key] = (
-                args[0] if node.op == "cast" else _simplest(built, built.add(node, args=args))
-            )
+            index = args[0] if node.op == "cast" else built.add(node, args=args)
+            seen[key] = index if node.op == "cast" else _simplest(built, index, sees_zero_sign)
         moved.append(seen[key])
     return built.finish(moved[-1])
 
 
-def _simplest(built: GraphBuilder, index: int) -> int:
+def _simplest(built: GraphBuilder, index: int, sees_zero_sign: bool) -> int:
     for before, after in _IDENTITIES:
         pattern = template(before)
         bound = _match(pattern, len(pattern.nodes) - 1, built, index, {})
         if bound is not None:
-            return splice(
-                built, after, tuple(bound[name] for name in sorted(bound)), built.nodes[index]
-            )
+            args, node = tuple(bound[name] for name in sorted(bound)), built.nodes[index]
+            # The written forms give +0 where the stable ones may give -0.
+            return splice(built, f"{after} + 0" if sees_zero_sign else after, args, node)
     return index
 
 

@@ -178,6 +178,8 @@ def _evaluate(node: Node, variable: _Model, operands: list[Any]) -> Any:
         return constant_value(node.source)
     if node.op == "variable":
         return variable
+    if node.nan_is_unordered and any(map(reals.is_nan, operands)):
+        return reals.real(int(node.op == "ne"))
     value = _apply(node.op, *operands)
     return _apply("trunc", value) if node.op == "div" and node.format.is_integer else value
 

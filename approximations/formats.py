@@ -2,15 +2,20 @@
 
 import math
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from approximations.errors import suggestion
 
 Array = NDArray[Any]
+
+
+def numpy_type(name: str) -> Any:
+    """ml_dtypes takes longer to load than all else together, so it waits until it is needed."""
+    return getattr(import_module("ml_dtypes") if "float8" in name or "bf" in name else np, name)
 
 
 @dataclass(frozen=True)
@@ -23,11 +28,15 @@ class Format:
 
     name: str
     bits: int = field(repr=False)
-    storage: Any = field(repr=False, compare=False)
+    storage_name: str = field(repr=False)
     aliases: tuple[str, ...] = field(default=(), repr=False)
     precision: int = field(default=0, repr=False)
     min_exponent: int = field(default=0, repr=False)
     has_infinity: bool = field(default=True, repr=False)
+
+    @property
+    def storage(self) -> Any:
+        return numpy_type(self.storage_name)
 
     @property
     def is_integer(self) -> bool:
@@ -41,7 +50,9 @@ class Format:
     def largest(self) -> float:
         if self.is_integer:
             return int(np.iinfo(self.storage).max)
-        return float(ml_dtypes.finfo(self.storage).max)
+        # Without an infinity the top exponent holds numbers too, all but one NaN.
+        exponent, spare = (1, 1) if self.has_infinity else (2, 2)
+        return (2 - spare * 2.0 ** (1 - self.precision)) * 2.0 ** (exponent - self.min_exponent)
 
     @property
     def lowest(self) -> float:
@@ -142,25 +153,25 @@ def _odd_double(whole: Array) -> Array:
 
 
 FP8E4M3 = Format(
-    "fp8e4m3fn", 8, ml_dtypes.float8_e4m3fn, ("float8e4m3fn", "fp8e4m3", "e4m3", "e4m3fn"),
+    "fp8e4m3fn", 8, "float8_e4m3fn", ("float8e4m3fn", "fp8e4m3", "e4m3", "e4m3fn"),
     4, -6, has_infinity=False,
 )  # fmt: skip
-FP8E5M2 = Format("fp8e5m2", 8, ml_dtypes.float8_e5m2, ("float8e5m2", "e5m2"), 3, -14)
-FP16 = Format("fp16", 16, np.float16, ("float16", "half", "f16", "binary16"), 11, -14)
-BF16 = Format("bf16", 16, ml_dtypes.bfloat16, ("bfloat16", "bfloat"), 8, -126)
-FP32 = Format("fp32", 32, np.float32, ("float32", "float", "single", "f32", "binary32"), 24, -126)
-INT64 = Format("int64", 64, np.int64, ("i64", "long"))
+FP8E5M2 = Format("fp8e5m2", 8, "float8_e5m2", ("float8e5m2", "e5m2"), 3, -14)
+FP16 = Format("fp16", 16, "float16", ("float16", "half", "f16", "binary16"), 11, -14)
+BF16 = Format("bf16", 16, "bfloat16", ("bfloat16", "bfloat"), 8, -126)
+FP32 = Format("fp32", 32, "float32", ("float32", "float", "single", "f32", "binary32"), 24, -126)
+INT64 = Format("int64", 64, "int64", ("i64", "long"))
 
 # Narrowest first, which `widest` relies on.
 FORMATS = {
     entry.name: entry
     for entry in (
-        Format("int8", 8, np.int8, ("i8",)),
-        Format("uint8", 8, np.uint8, ("u8",)),
-        Format("int16", 16, np.int16, ("i16", "short")),
-        Format("uint16", 16, np.uint16, ("u16",)),
-        Format("int32", 32, np.int32, ("i32", "int")),
-        Format("uint32", 32, np.uint32, ("u32",)),
+        Format("int8", 8, "int8", ("i8",)),
+        Format("uint8", 8, "uint8", ("u8",)),
+        Format("int16", 16, "int16", ("i16", "short")),
+        Format("uint16", 16, "uint16", ("u16",)),
+        Format("int32", 32, "int32", ("i32", "int")),
+        Format("uint32", 32, "uint32", ("u32",)),
         INT64, FP8E4M3, FP8E5M2, FP16, BF16, FP32,
     )
 }  # fmt: skip

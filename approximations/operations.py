@@ -4,11 +4,11 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 from flint import arb
-from scipy import special
 
 Form = Callable[..., Any]
 INF = math.inf
@@ -58,6 +58,11 @@ def _function(name: str, numpy: Form, arity: int = 1, **rest: Any) -> Operation:
     rest.setdefault("arb", getattr(arb, name, None))
     rest.setdefault("mpmath", lambda context, *operands: getattr(context, name)(*operands))
     return Operation(name, arity, numpy, cuda=f"{name}f", library=True, **rest)
+
+
+def _scipy(name: str) -> Form:
+    """Loaded on first use, so that bad input is refused without waiting for it."""
+    return lambda a: getattr(import_module("scipy.special"), name)(a)
 
 
 def _minimum(a: Any, b: Any) -> Any:
@@ -181,16 +186,17 @@ _ROWS = (
               definition="d = a - 1; log1p(d + sqrt(d)*sqrt(a + 1))"),
     _function("atanh", np.arctanh, domain=(-1, 1), aliases=("arctanh",),
               definition="(log1p(a) - log1p(-a))*0.5"),
-    _function("erf", special.erf),
-    _function("erfc", special.erfc, mpmath=_mpmath_erfc),
-    _function("erfinv", lambda a: np.copysign(special.erfinv(a), a), mpmath=_mpmath_erfinv,
+    _function("erf", _scipy("erf")),
+    _function("erfc", _scipy("erfc"), mpmath=_mpmath_erfc),
+    _function("erfinv", lambda a: np.copysign(_scipy("erfinv")(a), a), mpmath=_mpmath_erfinv,
               domain=(-1, 1)),
-    _function("erfcinv", lambda a: special.erfcinv(a) + 0.0, mpmath=_mpmath_erfcinv, domain=(0, 2)),
-    _function("normcdf", special.ndtr, arb=lambda a: (-a / arb(2).sqrt()).erfc() / 2,
+    _function("erfcinv", lambda a: _scipy("erfcinv")(a) + 0.0, mpmath=_mpmath_erfcinv,
+              domain=(0, 2)),
+    _function("normcdf", _scipy("ndtr"), arb=lambda a: (-a / arb(2).sqrt()).erfc() / 2,
               mpmath=lambda context, a: _mpmath_erfc(context, -a / context.sqrt(2)) / 2,
               aliases=("ndtr",), definition="erfc(a*-sqrt(0.5))*0.5"),
     # CUDA has no function for the last two, so a device computes their definitions in fp32.
-    Operation("sigmoid", 1, special.expit, lambda a: 1 / (1 + (-a).exp()),
+    Operation("sigmoid", 1, _scipy("expit"), lambda a: 1 / (1 + (-a).exp()),
               lambda context, a: 1 / (1 + context.exp(-a)), "1/(1 + exp(-a))",
               aliases=("expit",), library=True),
     Operation("logaddexp", 2, np.logaddexp, _arb_logaddexp,

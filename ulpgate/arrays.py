@@ -6,16 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from approximations.formats import Array
+from approximations.formats import Array, numpy_type
 
 # The types that DLPack has and NumPy's reader lacks, by DLPack's (code, bits).
-_DLPACK_TYPES: dict[tuple[int, int], Any] = {
-    (4, 16): ml_dtypes.bfloat16,
-    (10, 8): ml_dtypes.float8_e4m3fn,
-    (12, 8): ml_dtypes.float8_e5m2,
+_DLPACK_TYPES = {
+    (4, 16): "bfloat16",
+    (10, 8): "float8_e4m3fn",
+    (12, 8): "float8_e5m2",
 }
 _DLPACK_UNSIGNED = 1
 _DLPACK_CPU = 1
@@ -62,8 +61,8 @@ class _Relabelled:
         if name == b"dltensor_versioned":
             address += _VersionedTensor.tensor.offset
         tensor = _Tensor.from_address(address)
-        self.storage = _DLPACK_TYPES.get((tensor.code, tensor.bits))
-        if self.storage is not None:
+        if name := _DLPACK_TYPES.get((tensor.code, tensor.bits)):
+            self.storage = numpy_type(name)
             tensor.code = _DLPACK_UNSIGNED
         return capsule
 

@@ -13,21 +13,20 @@ from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any
 
-import ml_dtypes
 import numpy as np
 
 from approximations.errors import suggestion
-from approximations.formats import Array
+from approximations.formats import Array, numpy_type
 from ulpgate.arrays import check_real
 
 MAX_BYTES = 16 << 30  # of one tensor, unpacked
 _MAX_HEADER = 100_000_000  # the safetensors format's own limit
 _NEVER_PICKLES = "pickles are never loaded; save plain numbers, as .safetensors or .npy"
-_SAFETENSORS_TYPES: dict[str, Any] = {
-    "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2,
-    "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1",
-    "U64": "<u8", "U32": "<u4", "U16": "<u2", "U8": "u1",
+_SAFETENSORS_TYPES = {
+    "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2",
+    "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8",
+    "U64": "uint64", "U32": "uint32", "U16": "uint16", "U8": "uint8",
 }  # fmt: skip
 
 
@@ -119,7 +118,7 @@ class _Reader:
             raise ValueError(f"it holds Python objects, and {_NEVER_PICKLES}")
         # np.save has no name for bf16, and writes it as two bytes of no type.
         if dtype == np.dtype("V2"):
-            dtype = np.dtype(ml_dtypes.bfloat16)
+            dtype = np.dtype(numpy_type("bfloat16"))
         if dtype == np.dtype("V1"):
             raise ValueError("it does not say which 8-bit format it holds; use .safetensors")
         return self.mapped(file, end, dtype, shape, fortran)
@@ -165,7 +164,7 @@ class _Reader:
             case {"dtype": str(kind), "shape": list(shape), "data_offsets": [int(start), int(end)]}:
                 if kind not in _SAFETENSORS_TYPES:
                     raise ValueError(f"'{name}' holds {kind[:20]} values, which are not supported")
-                dtype = np.dtype(_SAFETENSORS_TYPES[kind])
+                dtype = np.dtype(numpy_type(_SAFETENSORS_TYPES[kind]))
                 whole = all(type(extent) is int for extent in shape)
                 if whole and start >= 0 and end - start == math.prod(shape) * dtype.itemsize:
                     self.file.seek(min(8 + length + start, self.size))

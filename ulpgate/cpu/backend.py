@@ -7,11 +7,11 @@ import re
 import threading
 from collections.abc import Mapping
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
-from scipy.special import cython_special
 
 from approximations.exact import correctly_rounded
 from approximations.formats import FORMATS, Array
@@ -39,7 +39,7 @@ def _scipy_address(name: str) -> int:
     pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     overloads = {
         name_of(("PyCapsule_GetName", ctypes.pythonapi))(capsule): capsule
-        for exported, capsule in cython_special.__pyx_capi__.items()
+        for exported, capsule in import_module("scipy.special.cython_special").__pyx_capi__.items()
         if re.fullmatch(rf"(__pyx_fuse_\d)?{name}", exported)
     }
     signature = next(found for found in overloads if found.startswith(b"double (double"))

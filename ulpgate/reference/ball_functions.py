@@ -376,7 +376,7 @@ RULES: dict[str, Callable[..., Ball]] = {
     "ceil": lambda a, precise: -floor(-a, precise),
     "abs": absolute, "copysign": copysign, "where": where, "floor": floor, "trunc": trunc,
     "round": round_half_away, "rint": rint, "fmod": fmod, "sqrt": sqrt, "cbrt": cbrt, "exp": exp,
-    "expm1": expm1, "log": log, "log1p": log1p, "pow": power, 
+    "expm1": expm1, "log": log, "log1p": log1p, "pow": power,
     "sin": _periodic(_sin, _cos), "cos": _periodic(_cos, lambda a: -_sin(a)),
     "atan2": atan2, "tanh": _saturating(elementary.tanh, 20), "erf": _saturating(elementary.erf, 6),
     "erfc": erfc, "erfinv": erfinv, "erfcinv": erfcinv,

@@ -10,6 +10,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
@@ -106,6 +107,9 @@ def _die_with_server() -> None:
 def _serve(connection: Connection) -> None:
     import service.tasks  # noqa: F401 - loaded now, so that the first job does not wait for it
     from ulpgate.errors import RequestError
+
+    for library in ("ml_dtypes", "scipy.special"):  # which the engine leaves until first use
+        import_module(library)
 
     told, sending = 0.0, threading.Lock()
 

@@ -12,11 +12,12 @@ from approximations.lanes.program import Builder, Program, Value
 from approximations.lanes.rounding import carrier, converted, flushed, rounded
 from approximations.lanes.walker import Loader, Walker
 from approximations.lowering import constant_overflows
-from approximations.operations import OPERATIONS, REDUCTION_STEP
+from approximations.operations import COMPARISONS, OPERATIONS, REDUCTION_STEP
 
 _KEEPS_NON_FINITE = frozenset({"add", "sub", "mul", "fma", "neg", "abs"})
 # Operations with no pole and no input outside their domain.
-_TOTAL = _KEEPS_NON_FINITE | {"cast", "store", "exp", "expm1", "tanh", "erf", "min", "max", "where"}
+_TOTAL = _KEEPS_NON_FINITE | COMPARISONS
+_TOTAL |= {"cast", "store", "exp", "expm1", "tanh", "erf", "min", "max", "where"}
 
 
 class Computed(NamedTuple):

@@ -19,6 +19,7 @@ from approximations.lanes.rounding import two_sum
 ROUNDING = 2.0**-53
 # Anything larger becomes this one loose ball, which only some operations may look at.
 HUGE = 2.0**700
+_NARROW_REACH = 39  # that of an fp16 input; two such values add without rounding
 _VANISHING = 2.0**-800  # below it, products and their residuals may underflow
 
 
@@ -197,6 +198,8 @@ def add(a: Ball, b: Ball, precise: bool) -> Ball:
     if a.scale or b.scale:
         return _add_scaled(a, b)
     reach = max(a.reach, b.reach) + 53
+    if max(a.reach, b.reach) <= _NARROW_REACH:
+        return exact(a.value + b.value, reach)
     if a.rough or b.rough:
         a, b, value = without_tail(a), without_tail(b), a.value + b.value
         result = Ball(

@@ -20,7 +20,7 @@ def read_number(given: Any) -> float:
     if isinstance(given, str):
         text = given.strip().lower().replace("\u2212", "-")
         try:
-            if re.fullmatch(r"[-+]?(\d+|0x[0-9a-f]+)", text) and text.strip("-+0x"):
+            if re.fullmatch(r"[-+]?(\d+|0x[0-9a-f]+)", text) and text not in ("-0", "-0x0"):
                 given = int(text, 16 if "x" in text else 10)
             else:
                 given = float.fromhex(text) if "0x" in text else float(text)

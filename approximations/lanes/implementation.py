@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from approximations.graph import Graph, Node
 from approximations.lanes.arithmetic import Arithmetic, ideal, overflowed
-from approximations.lanes.program import Builder, Program, Value
+from approximations.lanes.program import Builder, Program, Type, Value
 from approximations.lanes.rounding import carrier, converted, flushed, rounded
 from approximations.lanes.walker import Loader, Walker
 from approximations.lowering import constant_overflows
@@ -67,6 +67,11 @@ class Rounded:
             value = values[0]
             if options.saturate or not unchanged:
                 value = converted(value, target, options.saturate)
+        elif function := node.function:
+            require(self._builder, *function.definitions)
+            returns: Type = "i64" if function.gives_integer else "f64"
+            values, can_overflow = [self._builder.call(function.name, *values, type=returns)], True
+            value = converted(values[0], target, options.saturate)
         elif op == "divide_by_length" and not target.is_integer:
             value = rounded(values[0].to("f64") / float(values[1].attr), target)
         else:

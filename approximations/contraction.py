@@ -1,6 +1,7 @@
 """The `contract` option: a product used once by a sum or difference fuses with it."""
 
 from collections import Counter
+from dataclasses import replace
 from fractions import Fraction
 
 from approximations.exact import literal_graph
@@ -45,14 +46,26 @@ def contracted(graph: Graph) -> Graph:
         node = built.nodes[index]
         return built.add(node, op="neg", args=(index,), text=f"-({node.text})")
 
-    for node in graph.nodes:
-        is_sum = node.op in ("add", "sub") and not node.format.is_integer
-        side = next((side for side in (0, 1) if is_sum and fuses(node.args[side], node)), None)
-        if side is None:
-            moved.append(built.add(node, args=tuple(moved[arg] for arg in node.args)))
-            continue
+    def summed(node: Node) -> int:
+        left, right = (graph.nodes[arg] for arg in node.args)
+        sides = [side for side in (0, 1) if fuses(node.args[side], node)]
+        if not sides:
+            return built.add(node, args=tuple(moved[arg] for arg in node.args))
+        lengths = [[graph.nodes[arg].length for arg in item.args] for item in (left, right)]
+        if len(sides) == 2 and left.op == right.op == "concat" and lengths[0] == lengths[1]:
+            # Each stretch fuses with whichever side has a product there.
+            pairs = zip(left.args, right.args, lengths[0], strict=True)
+            parts = [summed(replace(node, args=(a, b), length=length)) for a, b, length in pairs]
+            return built.add(node, op="concat", args=tuple(parts))
+        side = sides[0]
         (a, b), addend = factors(node.args[side], node), moved[node.args[1 - side]]
         if node.op == "sub":
             a, addend = (negated(a), addend) if side else (a, negated(addend))
-        moved.append(built.add(node, op="fma", args=(a, b, addend)))
+        return built.add(node, op="fma", args=(a, b, addend))
+
+    for node in graph.nodes:
+        if node.op in ("add", "sub") and not node.format.is_integer:
+            moved.append(summed(node))
+        else:
+            moved.append(built.add(node, args=tuple(moved[arg] for arg in node.args)))
     return built.finish(moved[-1], graph.options)

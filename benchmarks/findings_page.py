@@ -7,8 +7,8 @@ from pydantic import BaseModel
 
 from approximations.formats import FORMATS
 from ulpgate.entries import Entry
-from ulpgate.explanation.summary import short
-from ulpgate.report import VERDICTS_WORST_FIRST, InputValues, Result, Witness
+from ulpgate.explanation.summary import at_inputs, few_digits, short
+from ulpgate.report import VERDICTS_WORST_FIRST, Result, Witness
 
 FLOATS = ("fp16", "bf16", "fp32")
 NOT_RUN = "not run"
@@ -99,14 +99,6 @@ def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [names, ["---"] * len(names), *rows])
 
 
-def _at(inputs: InputValues, result: Result) -> str:
-    return ", ".join(
-        f"{name} = {short(value, FORMATS[result.dtype])}"
-        for name, value in inputs.items()
-        if not isinstance(value, list)
-    )
-
-
 def _verdict(result: Result) -> str:
     verdict = "**unsafe**" if result.verdict == "unsafe" else result.verdict
     undecided = f", {result.undecided:,} undecided" if result.undecided else ""
@@ -130,7 +122,7 @@ def _worst(result: Result) -> str:
 
 def _first_failure(result: Result) -> str:
     if result.first_failure:
-        return _at(result.first_failure, result)
+        return at_inputs(result.first_failure, FORMATS[result.dtype])
     failing = [family for family in result.families if family.failing]
     if not failing:
         return ""
@@ -171,16 +163,15 @@ def _listing(entries: list[Entry], runs: Runs, has_rows: bool) -> str:
 
 def _example(witness: Witness, result: Result) -> str:
     output = FORMATS[result.output_dtype]
-    place = f"On {witness.description}" if result.length else f"At {_at(witness.inputs, result)}"
+    place = (
+        f"On {witness.description}"
+        if result.length
+        else f"At {at_inputs(witness.inputs, FORMATS[result.dtype])}"
+    )
     baseline = witness.baseline
     beside = "" if baseline is None else f" (the baseline {short(baseline, output)})"
-    exact = "" if witness.reference == "nan" else f" for an exact {_digits(witness.reference)}"
+    exact = "" if witness.reference == "nan" else f" for an exact {few_digits(witness.reference)}"
     return f"{place} it gives {short(witness.candidate, output)}{beside}{exact}."
-
-
-def _digits(reference: str) -> str:
-    mantissa, mark, exponent = reference.partition("e")
-    return f"{float(mantissa):.7g}{mark}{exponent}"
 
 
 def _account(run: Run, cause: str) -> str:

@@ -9,7 +9,12 @@ import numpy as np
 from ulpgate.audit import audit
 from ulpgate.backends import Runner
 from ulpgate.case import Case
-from ulpgate.explanation.examples import Example, input_values, special_points
+from ulpgate.explanation.examples import (
+    Example,
+    absolute_errors_at_ends,
+    input_values,
+    special_points,
+)
 from ulpgate.explanation.leads import Leads
 from ulpgate.explanation.onset import describe_row, family_reports
 from ulpgate.explanation.profile import ProfileBuilder
@@ -45,6 +50,7 @@ class _Judgement:
         self.profile, self.leads = ProfileBuilder(self.case), Leads()
         self.regressions = [0] * len(self.case.limits)
         self.improvements = 0
+        self.errors_at_ends: list[list[float]] = []
         self.safe_ranges: list[tuple[float, float]] = []
         self.decided_ranges: list[tuple[float, float]] = []
         self.row_cells: list[Cell] = []
@@ -79,6 +85,7 @@ class _Judgement:
     def add(self, sweep: Sweep) -> None:
         case, tallies, excusal = self.case, sweep.tallies, sweep.excusal()
         audit(sweep)
+        self.errors_at_ends.append(absolute_errors_at_ends(sweep))
         for limit in range(len(case.limits)):
             self.regressions[limit] += int(excusal.regressions(limit).sum())
         self.improvements += int(excusal.improvements().sum())
@@ -106,6 +113,7 @@ class _Judgement:
         measured = judged - int(totals.total(f"{role}.unmeasured"))
         above = [int(totals.total(f"{role}.above.{slot}")) for slot in range(len(HISTOGRAM_EDGES))]
         counts = -np.diff([measured, *above, 0])
+        at_ends = [errors[ROLES.index(role)] for errors in self.errors_at_ends]
         worst = None
         if lead := self.leads.worst.get(role):
             example = Example.at(self.engine, lead.inputs, lead.element)
@@ -115,7 +123,7 @@ class _Judgement:
             violations=int(totals.violations(role).sum()),
             **{name: int(totals.total(f"{role}.{name}")) for name in _COUNTS},
             max_ulp=totals.total(f"{role}.max_ulp"),
-            max_abs_error=totals.total(f"{role}.max_abs_error"),
+            max_abs_error=max(totals.total(f"{role}.max_abs_error"), *at_ends),
             max_rel_error=totals.total(f"{role}.max_rel_error"),
             mean_ulp=totals.total(f"{role}.sum_ulp") / max(measured, 1),
             histogram=[

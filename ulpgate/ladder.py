@@ -141,8 +141,8 @@ def _climb(sweep: Sweep, reason: str, budget: Budget) -> None:
     each = sum(map(pointwise.cost, case.exact.values())) + 10
     costs = np.minimum(marked, counts)[held] * each + counts[held] * engine.values_per_input / 1024
     allowance = getattr(budget, reason)
-    if reason == "undecided" and costs.sum() > allowance:
-        allowance //= 20  # they cannot all be decided, so do not keep the user waiting
+    if costs.sum() > allowance:
+        allowance //= 20  # they cannot all climb, so do not keep the user waiting
     order = np.argsort(costs, kind="stable")
     chosen = np.sort(held[order[np.cumsum(costs[order]) <= allowance]])
     if not len(chosen):

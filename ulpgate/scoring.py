@@ -188,7 +188,9 @@ class Scorer:
         tally, size = self.builder.tally, abs(reference.value)
         tally("sum", f"{role}.sum_ulp", ulps)
         tally("max", f"{role}.max_ulp", ulps)
-        tally("max", f"{role}.max_abs_error", error)
+        # At large values the reference's own noise would otherwise set the maximum.
+        certain = (error > reference.error * 4096).select(error, error - reference.error)
+        tally("max", f"{role}.max_abs_error", certain)
         tally(
             "max", f"{role}.max_rel_error", (size > reference.error * 1024).select(error / size, 0)
         )

@@ -39,7 +39,7 @@ def _only(test: Value, compute: Callable[[], Value], otherwise: Value) -> Value:
 
 
 def polynomial(x: Value, coefficients: Sequence[Value | float]) -> Value:
-    """Lowest degree first. Even and odd terms run side by side, which halves the latency."""
+    """Lowest degree first. Two or four sums run side by side, since latency is the cost."""
 
     def horner(at: Value, terms: Sequence[Value | float]) -> Value:
         total = x.builder.alike(terms[-1], x)[0]
@@ -48,7 +48,10 @@ def polynomial(x: Value, coefficients: Sequence[Value | float]) -> Value:
         return total
 
     square = x * x
-    return horner(square, coefficients[1::2]).fma(x, horner(square, coefficients[::2]))
+    if len(coefficients) < 8:
+        return horner(square, coefficients[1::2]).fma(x, horner(square, coefficients[::2]))
+    a, b, c, d = (horner(square * square, coefficients[start::4]) for start in range(4))
+    return d.fma(x, c).fma(square, b.fma(x, a))
 
 
 def _exp_parts(x: Value) -> tuple[Value, Value]:

@@ -1,8 +1,11 @@
 """Corners of the semantics, where a slip would be a false verdict."""
 
+import math
+
 import pytest
 
 import ulpgate
+from ulpgate.ladder import Budget
 
 
 def judged(candidate, dtype="fp16", **fields):
@@ -59,3 +62,17 @@ def test_a_row_that_cancels_to_zero_did_not_underflow():
 def test_integers_can_be_computed_in_floats():
     candidate = {"formula": "x/2", "compute": "fp32"}
     assert judged(candidate, "int32", points={"x": [7, 2**25 + 2]}).regressions == 1
+
+
+@pytest.mark.parametrize(
+    ("reference", "expected"), [("x + 0.1", 0.1), ("x + log(x)", 100 * math.log(2))]
+)
+def test_an_absolute_error_far_below_an_ulp(reference, expected):
+    result = judged("x", "bf16", reference=reference, ranges={"x": [1024, 2.0**100]})
+    assert result.candidate.max_abs_error == pytest.approx(expected, rel=1e-3)
+
+
+def test_masked_elements_of_a_softmax_stay_on_the_fast_rung(monkeypatch):
+    monkeypatch.setattr(Budget, "for_inputs", lambda count: Budget(undecided=0))
+    result = judged("e = exp(x - amax(x)); e/sum(e)", "fp32", points={"x": [[-3e38, -3e38, 1, 2]]})
+    assert (result.verdict, result.undecided) == ("safe", 0)

@@ -94,6 +94,7 @@ def test_compute_widens_the_inputs():
         ("cast(x*x) - y", 0),
         ("p = x*x; (p - y) + 0*p", 0),
         ("amax(concat(x*x, -y) - y)", 2.0**-20),
+        ("amin(concat(x*x, -y) + concat(-y, x*x))", 2.0**-20),
     ],
 )
 def test_contraction_fuses_a_product_used_once(formula, expected):

@@ -35,7 +35,7 @@ class _Emitter(Assembly):
     def __init__(self, program: Program, lanes: int, converts_half: bool) -> None:
         super().__init__(lanes)
         self.program, self.converts_half = program, converts_half
-        self.active = Mask("poison", 32)  # the lanes that are on, inside `each`
+        self.active = self.in_bounds = Mask("poison", 32)  # the lanes that are on, inside `each`
         self.names: dict[int, str] = {}
         self.masks: dict[int, Mask] = {}
         self.pointers = {buffer: f"%buffer{slot}" for slot, buffer in enumerate(program.buffers)}
@@ -108,15 +108,17 @@ class _Emitter(Assembly):
             left = self.let(f"trunc i64 {self.let(f'sub i64 {count}, {counter}')} to i32")
             limit = self.splat("i32", left)
             inside = self.let(f"icmp slt {self.vector('i32')} {self.steps('i32')}, {limit}")
-            self.active = self.mask_of(inside, 32)
+            self.active = self.in_bounds = self.mask_of(inside, 32)
         self.body(value.body)
         self.close_loop(loop)
 
     def when(self, value: Value) -> None:
         test, outer = value.args[0], self.active
-        if test.shape:
-            self.active = self.combined("and", outer, self.mask(test), self.mask(test).bits)
-        taken = self.any_lane(self.active) if test.shape else self.use(test, False)
+        # Lanes past the end of a loop may as well enter, which saves a mask at most branches.
+        deciding = self.mask(test) if test.shape else None
+        if deciding and outer is not self.in_bounds:
+            deciding = self.combined("and", outer, deciding, deciding.bits)
+        taken = self.any_lane(deciding) if deciding else self.use(test, False)
         wide = any(result.shape for result in value.results)
         widths = [
             self.narrowest([test, item]) if item.type == "bool" and wide else 0
@@ -128,6 +130,9 @@ class _Emitter(Assembly):
 
         defaults = list(map(text, value.args[1:], widths))
         before, after = self.label, self.open_branch(taken)
+        if deciding and outer is self.in_bounds:
+            deciding = self.combined("and", outer, deciding, deciding.bits)
+        self.active = deciding or outer
         self.body(value.body)
         merges = []
         for result, item, default, bits in zip(

@@ -7,18 +7,21 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from flint import arb
 
 from approximations import reals
+from approximations.exact import exact_values
 from approximations.formats import Array
 from ulpgate import functions
 from ulpgate.errors import RequestError
 from ulpgate.inputs.blocks import Columns
-from ulpgate.reference.pointwise import Inputs, elements, pinned_values
+from ulpgate.reference.pointwise import Inputs, as_reals, elements, pinned_values
 from ulpgate.reference.record import Recorded, record
 from ulpgate.report import InputValues, Point
 from ulpgate.scoring import ROLES
-from ulpgate.sweep import Engine
+from ulpgate.sweep import Engine, Sweep
 
+_END_BITS = 512
 _SPECIALS = (0.0, -0.0, math.inf, -math.inf, math.nan)
 
 
@@ -105,6 +108,28 @@ class Example:
             "candidate_hex": _hex(self.results[0]),
             "baseline_hex": None if baseline is None else _hex(baseline),
         }
+
+
+def absolute_errors_at_ends(sweep: Sweep) -> list[float]:
+    """Each side's greater error at the first and last input, exactly.
+
+    An error far below an ULP is lost in the fast reference's bound, yet at large values it can be
+    the largest in absolute terms. Where it is, it grows toward the ends.
+    """
+    case, last = sweep.engine.case, len(sweep.blocks) - 1
+    errors = [0.0] * len(case.sides)
+    if case.lengths or case.output.is_integer or "precondition" in case.exact:
+        return errors
+    for block, offset in ((0, 0), (last, int(sweep.blocks.counts[last]) - 1)):
+        example = Example.at(sweep.engine, sweep.input_at(block, offset))
+        with reals.precision(_END_BITS):
+            exact = exact_values(case.reference, as_reals(example.inputs))[-1]
+            if reals.is_unknown(exact) or not abs(reals.to_double(exact)) < case.output.largest:
+                continue
+            for side, result in enumerate(example.results):
+                if math.isfinite(result):
+                    errors[side] = max(errors[side], float((arb(exact) - result).abs_lower()))
+    return errors
 
 
 def special_points(engine: Engine) -> list[Point]:

@@ -26,12 +26,18 @@ def short(value: float, held_in: Format) -> str:
     return next(text for text in texts if held_in.round(float(text)) == np.float32(value))
 
 
-def _at(inputs: InputValues, case: Case) -> str:
+def at_inputs(inputs: InputValues, dtype: Format) -> str:
     return ", ".join(
-        f"{name} = {short(value, case.dtype)}"
+        f"{name} = {short(value, dtype)}"
         for name, value in inputs.items()
         if not isinstance(value, list)
     )
+
+
+def few_digits(reference: str) -> str:
+    """Its exponent may be beyond a double's."""
+    mantissa, mark, exponent = reference.partition("e")
+    return f"{float(mantissa) + 0:.7g}{mark}{exponent}"
 
 
 def _count(number: int, noun: str) -> str:
@@ -104,9 +110,12 @@ def _why_inconclusive(result: Result, total: str) -> str:
 
 
 def _witness(witness: Witness, case: Case) -> str:
-    place = f"On {witness.description}" if case.lengths else f"At {_at(witness.inputs, case)}"
-    mantissa, mark, exponent = witness.reference.partition("e")
-    exact = f"{float(mantissa) + 0:.7g}{mark}{exponent}"
+    place = (
+        f"On {witness.description}"
+        if case.lengths
+        else f"At {at_inputs(witness.inputs, case.dtype)}"
+    )
+    exact = few_digits(witness.reference)
     given = f"{place} it gives {short(witness.candidate, case.output)}"
     if witness.baseline is not None:
         given += f" (the baseline {short(witness.baseline, case.output)})"
@@ -163,11 +172,10 @@ def summarize(result: Result, case: Case) -> str:
     sentences = [_headline(result, case)]
     if result.first_failure and result.verdict == "unsafe" and result.regressions > 1:
         found = "" if result.exhaustive else " that was found"
-        sentences.append(f"The failure nearest zero{found} is {_at(result.first_failure, case)}.")
-    shown = [witness for witness in result.witnesses if witness.regression][:2] or result.witnesses[
-        :1
-    ]
-    sentences += [_witness(witness, case) for witness in shown]
+        place = at_inputs(result.first_failure, case.dtype)
+        sentences.append(f"The failure nearest zero{found} is {place}.")
+    regressions = [witness for witness in result.witnesses if witness.regression]
+    sentences += [_witness(witness, case) for witness in regressions[:2] or result.witnesses[:1]]
     failing = [family.summary for family in result.families if family.failing]
     clear = [family.name for family in result.families if not family.failing]
     sentences += failing[:3]

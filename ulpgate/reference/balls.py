@@ -232,7 +232,19 @@ def _add_scaled(a: Ball, b: Ball) -> Ball:
     assert other.scale
     gap = choose(other.value.is_finite(), add(other.scale, -lead.scale, False), zero)
     shrunk = bounded(unscaled(replace(other, scale=gap)))
-    return replace(add(lead.mantissa, shrunk, False), scale=lead.scale)
+    result = add(lead.mantissa, shrunk, False)
+
+    def at_most_both() -> list[Value]:
+        """Scales too loose to compare still bound the sum, which is enough if it is negligible."""
+        tops = [abs(scale.value).fma(2.0**-50, scale.value) + 2 * scale.error for scale in scales]
+        sizes = [abs(term.value) * (1 + 2.0**-50) + term.error for term in (a, b)]
+        return [zero.value, sizes[0] + sizes[1], tops[0].at_least(tops[1]), zero.value]
+
+    result = without_tail(result)
+    parts = [result.value, result.error, lead.scale.value, lead.scale.error]
+    is_loose = ~result.is_known & (total(scales[0].error, scales[1].error) < HUGE * 2.0**-200)
+    value, error, scale, doubt = a.builder.lazily(is_loose, at_most_both, parts)
+    return Ball(value, error, scale=Ball(scale, doubt), rough=True)
 
 
 def _scale_of(a: Ball, b: Ball, sign: int) -> Ball | None:

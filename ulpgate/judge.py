@@ -90,7 +90,7 @@ class _Judgement:
             self.regressions[limit] += int(excusal.regressions(limit).sum())
         self.improvements += int(excusal.improvements().sum())
         self.profile.add(sweep, excusal.regressions())
-        self.leads.gather(sweep, excusal)
+        self.leads.gather(sweep, excusal, [cell.extremity for cell in self.row_cells])
         if case.method == "grid" and len(case.variables) == 1:
             unknown = tallies["undecided"]
             marked = tallies.violations(ROLES[0]) + unknown + tallies["excluded"]

@@ -44,9 +44,10 @@ class Leads:
     worst: dict[str, Lead] = field(default_factory=dict)
     hidden_nans: list[Lead] = field(default_factory=list)
 
-    def gather(self, sweep: Sweep, excusal: Excusal) -> None:
+    def gather(self, sweep: Sweep, excusal: Excusal, cell_sizes: list[float]) -> None:
+        """`cell_sizes` says how extreme each cell of generated rows is; mild ones are preferred."""
         finder = _Finder(sweep, excusal)
-        for block in finder.promising_blocks():
+        for block in finder.promising_blocks(cell_sizes):
             self.violations += finder.violations_in(block)
         for role in ROLES:
             ulps = sweep.tallies[f"{role}.max_ulp"]
@@ -70,13 +71,13 @@ class _Finder:
         self.sweep, self.case = sweep, sweep.engine.case
         self.regressions, self.finite_unexcused = excusal.regressions(), excusal.finite_unexcused()
 
-    def promising_blocks(self) -> list[int]:
+    def promising_blocks(self, cell_sizes: list[float]) -> list[int]:
         tallies, blocks = self.sweep.tallies, self.sweep.blocks
         ends = [
             np.abs(blocks.dtype.values(end).astype(np.float64))
             for end in (blocks.lows, blocks.highs)
         ]
-        sizes = np.minimum(*ends).sum(axis=1)
+        sizes = np.array(cell_sizes)[blocks.cells] if cell_sizes else np.minimum(*ends).sum(axis=1)
         ulps, overflowed = (
             tallies["candidate.worst_ulp.0"],
             tallies["candidate.intermediate_overflow"] > 0,

@@ -97,7 +97,9 @@ def _onset(family: families.Family, levels: Array, failing: Array) -> tuple[floa
         return float(levels[everyday]), f"even where {family.at(levels[everyday])}"
     above, below = members[members >= everyday], members[members < everyday]
     clauses = [f"once {family.at(levels[above[0]])}"] if len(above) else []
-    clauses += [f"where {family.at(levels[below[-1]])} or less"] if len(below) else []
+    if len(below):
+        is_open_ended = len(below) == int(below[-1]) + 1
+        clauses.append(f"where {family.at(levels[below[-1]])}{' or less' * is_open_ended}")
     return float(levels[above[0] if len(above) else below[-1]]), ", and ".join(clauses)
 
 

@@ -28,6 +28,13 @@ class Cell:
     family: Family
     level: float
 
+    @property
+    def extremity(self) -> float:
+        """How far from everyday data. A mask holds the range's lowest value, so it is far."""
+        return (
+            math.inf if self.family.parameter == "share masked" else abs(math.log(self.level or 1))
+        )
+
 
 @dataclass(frozen=True)
 class _Chunk:

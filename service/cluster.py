@@ -1,10 +1,11 @@
 """Places a plan's shards on this machine, or on the workers of a Dask scheduler."""
 
+import asyncio
 import logging
 import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import CancelledError
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Executor, Future
 from contextlib import contextmanager
 from importlib.metadata import version
 from typing import Any
@@ -19,6 +20,27 @@ CONNECT_SECONDS = 5.0
 WORKERLESS_SECONDS = 30.0
 
 
+def _lost(scheduler: str) -> Failure:
+    return Failure(f"lost the Dask scheduler at {scheduler}, or all its workers")
+
+
+class _Workers(Executor):
+    """Dask's own executor leaves a future pending for ever if fetching its result fails."""
+
+    def __init__(self, client: Any, scheduler: str) -> None:
+        self._client, self._scheduler = client, scheduler
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **named: Any) -> Future[Any]:
+        remote = self._client.submit(function, *args, pure=False, **named)
+        return asyncio.run_coroutine_threadsafe(self._fetch(remote), self._client.loop.asyncio_loop)
+
+    async def _fetch(self, remote: Any) -> Any:
+        try:
+            return await self._client.gather(remote, asynchronous=True)
+        except OSError as error:
+            raise _lost(self._scheduler) from error
+
+
 @contextmanager
 def placed(plan: Plan, scheduler: str | None) -> Iterator[Runner]:
     """Raises `Failure` if the cluster cannot be used, or is lost on the way."""
@@ -30,10 +52,10 @@ def placed(plan: Plan, scheduler: str | None) -> Iterator[Runner]:
     try:
         threads = _threads(client, scheduler)
         threading.Thread(target=_close_when_empty, args=(client, finished), daemon=True).start()
-        yield runner_for(plan, executor=client.get_executor(pure=False), workers=threads)
+        yield runner_for(plan, executor=_Workers(client, scheduler), workers=threads)
     except Exception as error:
         if isinstance(error, CancelledError) or client.status != "running":
-            raise Failure(f"lost the Dask scheduler at {scheduler}, or all its workers") from error
+            raise _lost(scheduler) from error
         raise
     finally:
         finished.set()

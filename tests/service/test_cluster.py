@@ -34,6 +34,17 @@ def test_two_workers_give_the_single_machines_figures(two_workers, ulpgate, tmp_
     assert json.loads(outcome.stdout)["results"] == alone["results"]
 
 
+def test_a_connection_lost_while_a_result_is_fetched_fails_the_job(two_workers, monkeypatch):
+    async def reset(*args, **named):
+        raise ConnectionResetError
+
+    plan = make_plan(read_request(SQUARE))
+    with placement.placed(plan, two_workers) as runner:
+        monkeypatch.setattr("distributed.Client._gather_remote", reset)
+        with pytest.raises(Failure, match="lost"):
+            execute(plan, runner, lambda fraction: None)
+
+
 def test_a_server_survives_a_lost_worker_and_then_a_lost_scheduler(tmp_path):
     with (
         cluster(tmp_path, workers=2) as (address, scheduler, workers),

@@ -37,14 +37,15 @@ _NOTABLE = (
     ("megengine.erfc", "fp32", "cancellation",
      "It is computed as `1 - (1 - r)`, which discards the accurate tail `r`."),
     ("megengine.erfcinv", "fp32", "underflow",
-     "Halving the least subnormal gives zero, whose logarithm turns the tail formula into NaN."),
+     "At 0, at 2 and at the least subnormal, which halves to zero, the tail formula takes the "
+     "logarithm of zero and ends in NaN."),
     ("megengine.acos", "fp32", "cancellation",
      "Near 1 the result is the difference of two numbers near pi/2."),
     ("megengine.atan2", "fp32", "domain",
      "Two zeros are divided by each other, and a zero first operand is taken as negative."),
     ("megengine.round", "fp32", "rounding",
-     "Adding a half rounds before `floor` sees the sum: just under a half, and at odd integers "
-     "where the spacing is 1."),
+     "Adding a half rounds before `floor` sees the sum. That shows just under a half, and by one "
+     "ULP, inside the tolerance, at odd integers where the spacing is 1."),
     ("megengine.pow", "fp32", "domain",
      "`exp(y*log(x))` has no value for a negative base, even with an integer exponent."),
     ("megengine.log_sum_exp", "fp32", "overflow",

@@ -1,6 +1,8 @@
 """The command line. Its modules load the engine only inside commands, so that help is quick."""
 
+import io
 import os
+import sys
 from typing import Annotated
 
 import typer
@@ -49,4 +51,6 @@ def _options(
 def main() -> None:
     # Nothing here uses BLAS, whose threads spin while NumPy and SciPy load.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # users' names may not fit the locale
     app(prog_name="ulpgate")

@@ -232,6 +232,14 @@ def test_help_does_not_load_the_engine():
     assert ("--candidate" in run.stdout, "numpy" in run.stderr) == (True, False)
 
 
+def test_a_name_that_the_locale_cannot_print_does_not_lose_the_result(tmp_path):
+    suite = tmp_path / "suite.toml"
+    suite.write_text('[[check]]\nname = "café"\ncandidate = "-x"\ndtype = "fp16"', encoding="utf-8")
+    environment = clean_environment(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    shown = subprocess.check_output([*ULPGATE, "check", suite], env=environment, text=True)
+    assert r"caf\xe9: safe" in shown
+
+
 def test_a_terminal_gets_a_progress_bar_and_ctrl_c_is_no_verdict():
     ours, theirs = pty.openpty()
     command = [*ULPGATE, "evaluate", "--candidate", ENDLESS["candidate"], "--dtype", "fp32"]

@@ -108,7 +108,6 @@ def _polynomials(
     """Halves runs, the longest first, until each has a polynomial or the budget is spent."""
     case, found = engine.case, []
     graph = expanded(case.reference)
-    each = pointwise.cost(graph)
     while runs and budget.polynomials > 0:
         first, last = runs.popleft()
         if last - first + 1 < shortest:
@@ -118,9 +117,9 @@ def _polynomials(
             # Zero has no sign for a model to keep, and another rung takes that one input.
             runs.append((first + (not low), last - (not high)))
             continue
-        budget.polynomials -= each
         engine.advance(0)
-        piece = taylor.piece(graph, low, high, case.output)
+        piece, work = taylor.piece(graph, low, high, case.output)
+        budget.polynomials -= work
         if piece is not None:
             found.append((first, last, piece))
         else:

@@ -17,6 +17,7 @@ from approximations.lowering import lower_exact
 from approximations.parser import parse
 from tests import oracle
 from tests.oracle import Tree
+from ulpgate import evaluate
 from ulpgate.cpu.backend import CpuBackend
 from ulpgate.reference import balls, pointwise, taylor
 from ulpgate.reference.bounded import Bounded
@@ -117,7 +118,7 @@ def check_pieces(tree, seed, tries=12):
         first = int(FP32.ordinals(start))
         last = min(first + 2 ** int(random.integers(4, 21)), FP32.span(0, math.inf)[1])
         low, high = FP32.values([first, last]).tolist()
-        piece = taylor.piece(graph, low, high, FP32) if low * high > 0 else None
+        piece = taylor.piece(graph, low, high, FP32)[0] if low * high > 0 else None
         for x in (
             [] if piece is None else FP32.values(np.linspace(first, last, 5).astype(int)).tolist()
         ):
@@ -139,6 +140,40 @@ def test_polynomials_of_every_function(name):
 def test_polynomials_of_random_formulas():
     trees = [oracle.random_tree(np.random.default_rng(seed), 3, ["x"]) for seed in range(60)]
     assert sum(check_pieces(tree, seed) for seed, tree in enumerate(trees)) > 500
+
+
+CANCELLING = {
+    "1/(x + 1) - 2/x + 1/(x - 1)": (lambda x: 2 / (x * (x * x - 1)), [30, 41, 70]),
+    "1/x - 1/tan(x)": (lambda x: 1 / x - gmpy2.cot(x), [-125, -70, -25]),
+    "(x + 1)**(1/3) - x**(1/3)": (lambda x: gmpy2.cbrt(x + 1) - gmpy2.cbrt(x), [60, 126]),
+    "(x - sin(x))/(x - tan(x))": (lambda x: (x - gmpy2.sin(x)) / (x - gmpy2.tan(x)), [-100, -30]),
+}
+
+
+@pytest.mark.parametrize("text", CANCELLING)
+def test_long_runs_get_polynomials_where_large_terms_cancel(text):
+    exact, exponents = CANCELLING[text]
+    graph = expanded(lower_exact(parse(text), FP32, {}))
+    for exponent in exponents:
+        low, high = 2.0**exponent, 2.0**exponent * (1 + 2**-5)
+        piece = taylor.piece(graph, low, high, FP32)[0]
+        for x in np.linspace(low, high, 9).astype(np.float32).tolist():
+            value = np.polynomial.polynomial.polyval(piece[0] + piece[1] * x, piece[3:])
+            with oracle.wide():
+                want = exact(mpfr(x))
+                assert abs(value - want) <= piece[2] <= max(abs(want), 2.0**-126) * 2.0**-41
+
+
+def test_a_rational_reference_that_cancels_is_decided_over_whole_binades():
+    # The candidate is the same function over one denominator, with four roundings of half an ULP.
+    report = evaluate(
+        reference="1/(x + 1) - 2/x + 1/(x - 1)",
+        candidate="2/(x*x - 1)/x",
+        ranges={"x": [2.0**34, 2.0**42]},
+        dtype="fp32",
+        backend="cpu",
+    )
+    assert (report.verdict, report.results[0].undecided) == ("safe", 0)
 
 
 @pytest.mark.parametrize(("before", "after"), _IDENTITIES)

@@ -14,14 +14,20 @@ from approximations.exact import constant_value
 from approximations.formats import Array, Format
 from approximations.graph import Graph, Node
 from approximations.operations import COMPARISONS, EXTREMA, LOGIC, TO_WHOLE
-from ulpgate.reference.pointwise import FAR
+from ulpgate.reference.pointwise import FAR, cost
 
 DEGREE = 10
 # A piece is a, b, a bound (negative where there is no piece), then coefficients in t = a + b*x.
 PIECE_WIDTH = 3 + DEGREE + 1
 _BITS = 512
 _TARGET = 2.0**-42
+_HIGHEST_ORDER = 96
 _T = arb(0, 1)
+
+
+def _order() -> int:
+    """The degree that models keep. Arb's series have one more term, for the remainder."""
+    return int(ctx.cap) - 2
 
 
 @dataclass(frozen=True)
@@ -57,12 +63,12 @@ class _Model:
         return _Model(-self.polynomial, self.remainder)
 
     def __mul__(self, other: "_Model") -> "_Model":
-        terms = (self.polynomial * other.polynomial).coeffs()
-        remainder = sum(map(abs, terms[DEGREE + 1 :]), arb(0))
+        terms, kept = (self.polynomial * other.polynomial).coeffs(), _order() + 1
+        remainder = sum(map(abs, terms[kept:]), arb(0))
         for a, b in ((self, other), (other, self)):
             if not a.remainder.is_zero():
                 remainder += a.remainder * (abs(b.centre) + b.radius)
-        return _Model(arb_poly(terms[: DEGREE + 1]), remainder.upper())
+        return _Model(arb_poly(terms[:kept]), remainder.upper())
 
 
 def _constant(value: reals.Real) -> _Model:
@@ -92,7 +98,7 @@ _NOT_MONOTONE = ("sin", "cos", "inverse")
 
 def _composed(op: str, a: _Model) -> Any:
     """The series at the centre, with the next term bounded over the operand's whole range."""
-    flat = None
+    flat, kept = None, _order() + 1
     if op not in _NOT_MONOTONE:
         low, high = (reals.apply(op, end) for end in a.ends)
         if reals.is_nan(low) and reals.is_nan(high):
@@ -101,17 +107,28 @@ def _composed(op: str, a: _Model) -> Any:
         if not flat.is_finite():
             return reals.UNKNOWN
     try:
-        terms = _SERIES[op](arb_series([a.centre, 1]))
-        beyond = _SERIES[op](arb_series([a.range, 1]))[DEGREE + 1]
-        remainder = (abs(beyond) * a.radius ** (DEGREE + 1)).upper()
+        terms = _SERIES[op](arb_series([a.centre, 1])).coeffs()[:kept]
+        beyond = _SERIES[op](arb_series([a.range, 1]))[kept]
+        remainder = (abs(beyond) * a.radius**kept).upper()
     except (ValueError, ZeroDivisionError):  # a pole or a branch point is in the range
         remainder = reals.UNKNOWN
     if not remainder.is_finite() or (flat is not None and not remainder < flat.rad()):
         return reals.UNKNOWN if flat is None else _Model(arb_poly([flat.mid()]), flat.rad())
-    step, result = a + _constant(-a.centre), _constant(terms[DEGREE])
-    for power in range(DEGREE - 1, -1, -1):
-        result = result * step + _constant(terms[power])
-    return _Model(result.polynomial, result.remainder + remainder)
+    steps = a.polynomial.coeffs()[1:]
+    sizes, step_sizes = list(map(abs, terms)), list(map(abs, steps))
+    # With every sign made positive, what the kept terms lack of the whole bounds what is cut off.
+    cut = arb_poly(sizes)(a.radius) - _substituted(sizes, step_sizes)(arb(1))
+    return _Model(_substituted(terms, steps), (remainder + abs(cut)).upper())
+
+
+def _substituted(outer: list[Any], steps: list[Any]) -> Any:
+    """outer(steps[0]*t + steps[1]*t**2 + ...), cut at the order."""
+    if all(step.is_zero() for step in steps):
+        return arb_poly(outer[:1])  # Arb refuses to compose with zero
+    kept = _order() + 1
+    return arb_poly(
+        arb_series(outer, prec=kept)(arb_series([0, *steps], prec=kept)).coeffs()[:kept]
+    )
 
 
 def _sign(a: _Model) -> int | None:
@@ -184,41 +201,71 @@ def _evaluate(node: Node, variable: _Model, operands: list[Any]) -> Any:
     return _apply("trunc", value) if node.op == "div" and node.format.is_integer else value
 
 
+def _modelled(graph: Graph, variable: _Model, order: int) -> Any:
+    ctx.cap = order + 2
+    values: list[Any] = []
+    for node in graph.nodes:
+        values.append(_evaluate(node, variable, [values[arg] for arg in node.args]))
+    return values[-1]
+
+
+def _order_needed(model: _Model, variable: _Model, output: Format) -> int:
+    """Where large terms cancel, their remainders do not. A higher order shrinks those."""
+    terms = model.polynomial.coeffs()
+    allowed = max(abs(model.centre), arb(output.least_normal)) * _TARGET
+    if len(terms) <= DEGREE or not abs(terms[DEGREE]) < 8 * allowed:
+        return DEGREE  # the polynomial itself falls short
+    excess = float((model.remainder / allowed).log() / arb(2).log())
+    bits_per_order = math.log2(abs(float(variable.centre / variable.radius))) - 1
+    if not (2 * DEGREE < excess < _BITS and bits_per_order > 1):
+        return DEGREE  # halving the run is cheaper
+    order = DEGREE + 2 + int(excess / bits_per_order)
+    return order if order <= _HIGHEST_ORDER else DEGREE
+
+
 @lru_cache(maxsize=8192)
-def piece(graph: Graph, low: float, high: float, output: Format) -> Array | None:
-    """A polynomial for an expanded graph on [low, high], or None if it would be too loose."""
+def piece(graph: Graph, low: float, high: float, output: Format) -> tuple[Array | None, int]:
+    """A polynomial for an expanded graph on [low, high], or None if it would be too loose.
+
+    The work that it took comes with it, in `pointwise.cost` steps.
+    """
     centre = (low + high) / 2
     radius = 2.0 ** math.frexp((high - low) / 2)[1]  # a power of two, so that t is exact
     used = max(high - centre, centre - low) / radius
     with reals.precision(_BITS):
-        ctx.cap = DEGREE + 2
         variable = _Model(arb_poly([centre, used * radius]), arb(0))
-        values: list[Any] = []
-        for node in graph.nodes:
-            values.append(_evaluate(node, variable, [values[arg] for arg in node.args]))
-        result = values[-1]
-        row = np.zeros(PIECE_WIDTH)
-        if type(result) is fmpq and reals.real(reals.to_double(result)) == result:
-            result = reals.to_double(result)
-        if type(result) is float:
-            row[3] = result
-            return row
-        model = result if isinstance(result, _Model) else _constant(result)
-        least = abs(model.centre) - model.radius
-        if least > FAR:
-            row[3] = FAR if model.centre > 0 else -FAR
-            return row
-        terms = model.polynomial.coeffs()
-        size = sum(map(abs, terms), arb(0))
-        # Horner's rule in fp64, with the coefficients' own rounding, loses less than 2**-48.
-        bound = model.remainder + sum(term.rad() for term in terms) + size * 2.0**-48
-        bend = sum(map(abs, terms[2:]), arb(0))
-        if bend < size * 2.0**-52:
-            terms, bound = terms[:2], bound + bend  # a line is quicker to evaluate
-        if not (bound < least * _TARGET or bound < output.least_normal * _TARGET):
-            return None
-        row[:3] = -centre / radius, 1 / radius, float(bound.upper()) + 2.0**-900
-        for power, term in enumerate(terms):
-            # Programs take a zero square term to mean a line.
-            row[3 + power] = float((term / arb(used) ** power).mid()) or (power == 2) * 2.0**-1000
+        result, work = _modelled(graph, variable, DEGREE), cost(graph)
+        order = _order_needed(result, variable, output) if isinstance(result, _Model) else DEGREE
+        if order > DEGREE:
+            result, work = _modelled(graph, variable, order), work * (2 + order * order // 300)
+        return _row(result, centre, radius, used, output), work
+
+
+def _row(result: Any, centre: float, radius: float, used: float, output: Format) -> Array | None:
+    """The model cut back to DEGREE, with t scaled from the run to `radius`."""
+    row = np.zeros(PIECE_WIDTH)
+    if type(result) is fmpq and reals.real(reals.to_double(result)) == result:
+        result = reals.to_double(result)
+    if type(result) is float:
+        row[3] = result
+        return row
+    model = result if isinstance(result, _Model) else _constant(result)
+    least = abs(model.centre) - model.radius
+    if least > FAR:
+        row[3] = FAR if model.centre > 0 else -FAR
+        return row
+    every_term = model.polynomial.coeffs()
+    terms, cut = every_term[: DEGREE + 1], sum(map(abs, every_term[DEGREE + 1 :]), arb(0))
+    size = sum(map(abs, terms), arb(0))
+    # Horner's rule in fp64, with the coefficients' own rounding, loses less than 2**-48.
+    bound = model.remainder + cut + sum(term.rad() for term in terms) + size * 2.0**-48
+    bend = sum(map(abs, terms[2:]), arb(0))
+    if bend < size * 2.0**-52:
+        terms, bound = terms[:2], bound + bend  # a line is quicker to evaluate
+    if not (bound < least * _TARGET or bound < output.least_normal * _TARGET):
+        return None
+    row[:3] = -centre / radius, 1 / radius, float(bound.upper()) + 2.0**-900
+    for power, term in enumerate(terms):
+        # Programs take a zero square term to mean a line.
+        row[3 + power] = float((term / arb(used) ** power).mid()) or (power == 2) * 2.0**-1000
     return row

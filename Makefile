@@ -13,7 +13,7 @@ test: $(VENV)/.installed-dev
 
 # One resolution of our requirements and PyTorch's together, so a conflict fails here.
 test-torch: $(VENV)/.installed-dev
-	$(BIN)/pip install --quiet --editable '.[dev]' '$(TORCH)' 'triton>=3.4; sys_platform == "linux"'
+	$(BIN)/pip install --quiet --editable '.[dev]' '$(TORCH)' 'triton>=3.5; sys_platform == "linux"'
 	$(BIN)/pip check
 	$(BIN)/pytest -n auto --dist loadfile -m torch $(ARGS)
 
@@ -27,11 +27,8 @@ test-image: $(VENV)/.installed-dev
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
-	@# mypy and import-linter read the packages as a wheel lays them out.
-	rm -rf build/lint && mkdir -p build/lint && cp -Rp ulpgate pyproject.toml build/lint
-	cp -Rp approximations gpu service build/lint/ulpgate
-	cd build/lint && $(abspath $(BIN))/mypy --cache-dir ../../.mypy_cache
-	cd build/lint && $(abspath $(BIN))/lint-imports --no-cache
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 benchmarks: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.sweeps

@@ -1,12 +1,7 @@
 """Tells whether a floating-point rewrite is safe. The names here are the public Python API."""
 
-from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
-
-# A wheel holds approximations/, gpu/ and service/ in this package; a checkout has them beside it.
-if not Path(__file__).with_name("approximations").is_dir():
-    __path__.append(str(Path(__file__).parents[1]))
 
 if TYPE_CHECKING:
     from ulpgate.api import VERSION as __version__

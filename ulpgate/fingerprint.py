@@ -2,6 +2,7 @@
 
 import hashlib
 from functools import cache
+from glob import glob
 from pathlib import Path
 
 _SOURCE_SUFFIXES = {".py", ".toml", ".c", ".h", ".cu", ".cuh"}
@@ -11,19 +12,10 @@ _SOURCE_SUFFIXES = {".py", ".toml", ".c", ".h", ".cu", ".cuh"}
 def engine_fingerprint() -> str:
     """A digest of the sources that a result depends on, the same in a wheel and in a checkout."""
     package = Path(__file__).parent
-    root = package if (package / "approximations").is_dir() else package.parent
-    sources = _sources(package, package)
-    for name in ("approximations", "gpu"):
-        sources |= _sources(root / name, root)
     digest = hashlib.sha256()
-    for name in sorted(name for name in sources if not name.startswith("service/")):
-        digest.update(name.encode() + hashlib.sha256(sources[name].read_bytes()).digest())
+    # Unlike `rglob`, this follows the links to approximations/ and gpu/.
+    for name in sorted(glob("**", root_dir=package, recursive=True)):
+        path = package / name
+        if path.suffix in _SOURCE_SUFFIXES and not name.startswith("service/"):
+            digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()
-
-
-def _sources(folder: Path, root: Path) -> dict[str, Path]:
-    return {
-        path.relative_to(root).as_posix(): path
-        for path in folder.rglob("[!.]*")
-        if path.suffix in _SOURCE_SUFFIXES
-    }

@@ -22,7 +22,7 @@ from ulpgate.schema.report import Report, Result, ResultWarning, Skipped, worst_
 from ulpgate.schema.request import read_request
 from ulpgate.sweep.launcher import Launcher
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 # Called often with the fraction done. Raising from it stops the work.
 Progress = Callable[[float], None]
 _SWEEPS_WITH_REPAIR = 3  # a usual count, for progress only

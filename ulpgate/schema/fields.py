@@ -1,7 +1,8 @@
 """Field types that the models of a request share."""
 
+import re
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 
@@ -15,6 +16,12 @@ CODE_FIELDS = ("formula", "c", "cuda", "ptx", "function")  # an implementation h
 
 def folded(given: Any) -> Any:
     return given.strip().lower() if isinstance(given, str) else given
+
+
+def _arch(given: Any) -> Any:
+    """Also takes `90`, `sm90` and `sm_90a`."""
+    digits = re.fullmatch(r"(?:sm_?|compute_)?(\d\d)a?", str(folded(given)))
+    return f"sm_{digits[1]}" if digits else given
 
 
 def _spelling(given: Any) -> str:
@@ -43,6 +50,7 @@ def _as_list(given: Any) -> Any:
 
 _TEXTS = {"type": "array", "items": {"type": "string"}, "minItems": 1, "maxItems": MAX_LISTED}
 _ONE_OR_MANY = WithJsonSchema({"anyOf": [{"type": "string"}, _TEXTS]})
+Arch = Annotated[Literal["sm_80", "sm_89", "sm_90"], BeforeValidator(_arch)]
 FormatName = Annotated[str, BeforeValidator(_format_name)]
 ComputeName = Annotated[str, BeforeValidator(_compute_name)]
 Names = Annotated[

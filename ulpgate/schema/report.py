@@ -17,7 +17,7 @@ Severity = Literal["critical", "major", "edge", "minor"]
 SEVERITIES_WORST_FIRST: tuple[Severity, ...] = get_args(Severity)
 WarningCode = Literal[
     "nan_dropped", "result_overflows", "constant_lost", "baseline_narrower", "differs_in_kind",
-    "other_arithmetic", "extra_variable", "skipped",
+    "other_arithmetic", "extra_variable", "skipped", "nan_unjudged", "overwrites_input",
 ]  # fmt: skip
 _FAIL_ON: tuple[str, ...] = (*SEVERITIES_WORST_FIRST, *get_args(WarningCode))
 
@@ -195,6 +195,7 @@ class Result(BaseModel):
     output_dtype: str
     length: int | dict[str, int] | None
     backend: str
+    arch: str | None = Field(default=None, description="The device, where one was simulated.")
     simulated: bool = Field(default=False, description="A kernel's PTX was run on the CPU.")
     verdict: Verdict
     severity: Severity | None = Field(default=None, description="The worst regression's.")
@@ -261,17 +262,20 @@ class Skipped(BaseModel):
     reason: str
 
 
-class Report(BaseModel):
+class Envelope(BaseModel):
+    """What the reports of evaluations, comparisons and scans share."""
+
     id: str
     schema_version: int = SCHEMA_VERSION
     status: Status
     progress: float = Field(ge=0, le=1)
     request: dict[str, Any]
     environment: dict[str, str] = {}
-    verdict: Verdict | None = Field(
-        default=None, description="The worst of the results'; null until done."
-    )
-    severity: Severity | None = Field(default=None, description="The worst of the results'.")
+    verdict: Verdict | None = Field(default=None, description="The worst; null until done.")
+    severity: Severity | None = Field(default=None, description="The worst.")
+    error: str | None = Field(default=None, description="Why a job failed.")
+
+
+class Report(Envelope):
     results: list[Result] = []
     skipped: list[Skipped] = []
-    error: str | None = Field(default=None, description="Why a job failed.")

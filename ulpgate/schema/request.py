@@ -16,7 +16,15 @@ from pydantic import (
 from ulpgate.approximations.errors import suggestion
 from ulpgate.schema.arrays import as_numpy, is_array
 from ulpgate.schema.errors import RequestError
-from ulpgate.schema.fields import MAX_LISTED, FormatName, FormatNames, Names, StrictModel, folded
+from ulpgate.schema.fields import (
+    MAX_LISTED,
+    Arch,
+    FormatName,
+    FormatNames,
+    Names,
+    StrictModel,
+    folded,
+)
 from ulpgate.schema.implementation import GivenImplementation
 from ulpgate.schema.numbers import Number, read_number, write_number
 from ulpgate.schema.report import FailOn
@@ -135,6 +143,7 @@ Range = Annotated[
 ]
 # 1e6, "1e6" and "0x10" are whole numbers too, and true is not.
 _WHOLE = BeforeValidator(read_number)
+Seed = Annotated[int, Field(ge=0, lt=2**63), _WHOLE]
 
 
 class Request(StrictModel):
@@ -170,9 +179,7 @@ class Request(StrictModel):
     samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES), _WHOLE] | None = Field(
         default=None, description="Sample this many inputs."
     )
-    seed: Annotated[int, Field(ge=0, lt=2**63), _WHOLE] = Field(
-        default=0, description="Of the sample."
-    )
+    seed: Seed = Field(default=0, description="Of the sample.")
     tolerance: GivenTolerance = Field(
         default="strict", description="A preset, or `ulp`, `rtol` and `atol`."
     )
@@ -192,6 +199,7 @@ class Request(StrictModel):
     backend: Annotated[Literal["auto", "cpu", "gpu"], BeforeValidator(folded)] = Field(
         default="auto", description="Where to run."
     )
+    arch: Arch = Field(default="sm_90", description="The simulated device.")
 
     def varied(self) -> frozenset[str]:
         """The variables that have a range or points."""

@@ -17,7 +17,7 @@ from ulpgate.explain.specials import (
     dropped_nan,
     special_points,
 )
-from ulpgate.explain.summary import Findings, summarize
+from ulpgate.explain.summary import Findings, statements
 from ulpgate.explain.suspects import Suspects
 from ulpgate.explain.warnings import warnings_of
 from ulpgate.explain.witnesses import find_witnesses
@@ -209,6 +209,7 @@ class _Judgement:
         is_whole = self.is_exhaustive and not self.stopped_early
         has_ranges = is_whole and case.method == "grid" and len(case.variables) == 1
         line = self.last if has_ranges else None  # one variable's sweep, in ascending order
+        is_simulated = any(side.is_simulated for side in case.sides)
         result = Result(
             approximation=case.entry.id if case.entry else None,
             name=case.name,
@@ -216,7 +217,8 @@ class _Judgement:
             output_dtype=case.output.name,
             length=lengths.pop() if alike else case.lengths or None,
             backend=self.runner.launcher.backend,
-            simulated=any(side.is_simulated for side in case.sides),
+            arch=case.request.arch if is_simulated else None,
+            simulated=is_simulated,
             verdict=verdicts[0],
             severity=severity if verdicts[0] == "unsafe" else None,
             summary="",
@@ -262,5 +264,7 @@ class _Judgement:
             other_failure=self.other_failure,
             undefined_origin=self.undefined_origin(),
         )
-        result.headline, result.summary = summarize(result, case, findings)
+        for kind, text in statements(result, case, findings):
+            result.say(kind, text)
+        result.headline = result.statements[0].text
         return result

@@ -9,7 +9,7 @@ import numpy as np
 
 from ulpgate.approximations.numbers.formats import Format
 from ulpgate.schema.numbers import brief, counted
-from ulpgate.schema.report import InputValues, Measures, Result, Witness
+from ulpgate.schema.report import InputValues, Measures, Result, StatementKind, Witness
 from ulpgate.schema.tolerance import GROSS
 from ulpgate.sweep.case import Case
 
@@ -260,45 +260,46 @@ def _presets(result: Result) -> str:
     return f"Of the presets, it {'; it '.join(parts)}." if parts else ""
 
 
-def summarize(result: Result, case: Case, findings: Findings) -> tuple[str, str]:
-    """The headline, and the summary that starts with it."""
-    sentences = [_verdict(result, case, findings)]
+def statements(
+    result: Result, case: Case, findings: Findings
+) -> Iterator[tuple[StatementKind, str]]:
+    """The first is the headline."""
     if result.severity:
-        sentences.insert(0, f"{result.severity}: {_harm(result, case, findings)}.")
-    sentences += [warning.message for warning in result.warnings]
+        yield "headline", f"{result.severity}: {_harm(result, case, findings)}."
+    yield "verdict" if result.severity else "headline", _verdict(result, case, findings)
+    yield from (("warning", warning.message) for warning in result.warnings)
     is_finite = result.first_failure and np.isfinite([*result.first_failure.values()]).all()
     if result.first_failure and is_finite and result.severity and result.regressions > 1:
         found = "" if result.exhaustive else " that was found"
         place = at_inputs(result.first_failure, case.dtype)
-        sentences.append(f"The failure nearest zero{found} is {place}.")
+        yield "range", f"The failure nearest zero{found} is {place}."
     regressions = [witness for witness in result.witnesses if witness.regression]
-    sentences += [_witness(witness, case) for witness in regressions[:2] or result.witnesses[:1]]
+    for witness in regressions[:2] or result.witnesses[:1]:
+        yield "witness", _witness(witness, case)
     failing = [family.summary for family in result.families if family.failing]
     clear = [family.name for family in result.families if family.is_clear]
-    sentences += failing[:3]
+    yield from (("family", text) for text in failing[:3])
     if failing and clear:
-        sentences.append(f"These families of rows are clear: {', '.join(clear)}.")
+        yield "family", f"These families of rows are clear: {', '.join(clear)}."
     if result.decided_ranges:
-        sentences.append(f"Every input can be decided in {_ranges(result.decided_ranges, case)}.")
+        yield "range", f"Every input can be decided in {_ranges(result.decided_ranges, case)}."
     elif result.safe_ranges and result.candidate.violations:
-        sentences.append(f"It is free of violations in {_ranges(result.safe_ranges, case)}.")
+        yield "range", f"It is free of violations in {_ranges(result.safe_ranges, case)}."
     if result.undecided and result.verdict == "unsafe":
-        sentences.append(f"{result.undecided:,} more could not be decided.")
+        yield "unjudged", f"{result.undecided:,} more could not be decided."
     if 0 < result.undefined < result.inputs:
         hides = ", and on some the candidate returns a number" if result.undefined_examples else ""
         count = counted(result.undefined, _noun(case))
         among = f" ({findings.undefined_origin}, for one)" if findings.undefined_origin else ""
-        sentences.append(f"The reference has no value on {count}{among}, left unjudged{hides}.")
+        yield "unjudged", f"The reference has no value on {count}{among}, left unjudged{hides}."
     if result.improvements:
         count = counted(result.improvements, _noun(case))
-        sentences.append(f"It improves on the baseline at {count}.")
-    sentences += [
-        *_advice(result, case),
-        _presets(result),
-        case.sides[0].arithmetic(result.backend),
-    ]
+        yield "improvement", f"It improves on the baseline at {count}."
+    yield from (("advice", text) for text in _advice(result, case))
+    yield "presets", _presets(result)
+    yield "arithmetic", case.sides[0].arithmetic(result.backend)
     if result.what_if and case.entry:
         project = case.entry.project or "its project"
-        sentences.append(f"This is a what-if: {project} does not use it in {result.dtype}.")
-    notes = [note for side in case.sides for note in side.notes]
-    return sentences[0], " ".join(filter(None, [*sentences, *case.notes, *notes]))
+        yield "note", f"This is a what-if: {project} does not use it in {result.dtype}."
+    yield from (("note", note) for note in case.notes)
+    yield from (("arithmetic", note) for side in case.sides for note in side.notes)

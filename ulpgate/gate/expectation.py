@@ -10,13 +10,14 @@ from ulpgate.render.document import Document, Heading, Items, code
 from ulpgate.render.phrases import figure, point_text, subject
 from ulpgate.render.reports import in_brief, skipped, sources, title
 from ulpgate.schema.report import (
-    SEVERITIES_WORST_FIRST,
     VERDICTS_WORST_FIRST,
     FailOn,
     Report,
     Result,
     Verdict,
-    fails,
+    gate_status,
+    mildest_failing,
+    reaches,
     worst_first,
 )
 from ulpgate.schema.request import Allowance, first_error
@@ -126,28 +127,27 @@ class Expectation(BaseModel):
 
     def _of_verdict(self, result: Result, worst: Verdict | None) -> Iterator[_Shortfall]:
         verdict, rank = result.verdict, VERDICTS_WORST_FIRST.index
-        severities = [name for name in self.fail_on or () if name in SEVERITIES_WORST_FIRST]
+        level = mildest_failing(self.fail_on)
         if self.expect in ("unsafe", "inconclusive"):
             if self.expect not in (worst, verdict):
                 text = f"expected {self.expect}, but it is {verdict}"
                 yield _Shortfall(text, verdict != "inconclusive")
-        elif self.expect or not (severities or self.budget):
+        elif self.expect or not (level or self.budget):
             least = self.expect or "no_worse"
             if rank(verdict) < rank(least):
                 text = f"expected {least}{' or better' * (least != 'safe')}, but it is {verdict}"
                 yield _Shortfall(text, verdict != "inconclusive", rank(verdict) < rank("no_worse"))
-        elif severities and fails(result, severities):
-            order = SEVERITIES_WORST_FIRST.index
-            mildest = max(map(order, severities))
-            if verdict == "inconclusive":
-                yield _Shortfall("it is inconclusive", False, True)
-            elif result.severity and order(result.severity) > mildest:
-                yield _Shortfall(f"{_unjudged(result) or 'some'} inputs could not be judged", False)
+        elif level and (status := gate_status(result, [level])) == "failed":
+            text = f"it is {result.severity or 'unsafe, and has no severity'}"
+            yield _Shortfall(f"{text}; `fail_on` is {level}", True, True)
+        elif level and status == "inconclusive":
+            if reaches(result.severity_at_worst, level):
+                text = f"it may be {result.severity_at_worst} on a device; `fail_on` is {level}"
+            elif verdict == "inconclusive":
+                text = "it is inconclusive"
             else:
-                text = f"it is {result.severity or 'unsafe, and has no severity'}"
-                yield _Shortfall(
-                    f"{text}; `fail_on` is {SEVERITIES_WORST_FIRST[mildest]}", True, True
-                )
+                text = f"{_unjudged(result) or 'some'} inputs could not be judged"
+            yield _Shortfall(text, False, verdict == "inconclusive")
 
     def _of_budget(self, result: Result) -> Iterator[_Shortfall]:
         measures = result.candidate

@@ -143,4 +143,4 @@ def note_onset_lengths(results: list[Result]) -> None:
                 family.summary += f" Of the lengths tried, it starts at {family.onset_length:,}."
             if later:
                 starts = ", ".join(f"{family.name} at {family.onset_length:,}" for family in later)
-                result.summary += f" These families fail only from some length on: {starts}."
+                result.say("family", f"These families fail only from some length on: {starts}.")

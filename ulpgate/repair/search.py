@@ -19,6 +19,7 @@ from ulpgate.schema.report import (
     Repair,
     Result,
     fails,
+    mildest_failing,
 )
 from ulpgate.sweep.case import Case
 from ulpgate.sweep.launcher import Launcher
@@ -37,7 +38,8 @@ _SHARES_IN_A_SEARCH = (0.5, 0.25, None)  # where the sweep itself can miss an in
 def add_repairs(result: Result, case: Case, launcher: Launcher, advance: Advance) -> None:
     """Fills a failing result's `repairs`, and ends its summary with what came of the search."""
     outcome = _why_no_search(result, case) or _search(result, CaseRunner(case, launcher, advance))
-    result.summary = " ".join(filter(None, [result.summary, outcome, _of_baseline(result, case)]))
+    result.say("repair", outcome)
+    result.say("repair", _of_baseline(result, case))
 
 
 def _why_no_search(result: Result, case: Case) -> str | None:
@@ -104,9 +106,8 @@ def _of_baseline(result: Result, case: Case) -> str | None:
 class _Search:
     def __init__(self, result: Result, runner: CaseRunner, fail_on: Sequence[str] | None) -> None:
         self.result, self.runner, self.case, self.fail_on = result, runner, runner.case, fail_on
-        levels = [level for level in SEVERITIES_WORST_FIRST if level in (fail_on or ())]
         examples = failures(result, self.case) + sample(self.case)
-        self.check = QuickCheck(runner, examples, levels[-1] if levels else None)
+        self.check = QuickCheck(runner, examples, mildest_failing(fail_on))
         self.proposals = Proposals(self.check, result)
         self.found: list[tuple[Proposal, Repair]] = []
         self.swept, self.closed = {self.proposals.original}, {self.proposals.original}

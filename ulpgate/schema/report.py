@@ -1,7 +1,7 @@
 """The report, as every way out gives it."""
 
 from collections.abc import Collection, Iterable
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import BaseModel, BeforeValidator, Field
 
@@ -19,6 +19,11 @@ WarningCode = Literal[
     "nan_dropped", "result_overflows", "constant_lost", "baseline_narrower", "differs_in_kind",
     "other_arithmetic", "extra_variable", "skipped", "nan_unjudged", "overwrites_input",
 ]  # fmt: skip
+StatementKind = Literal[
+    "headline", "verdict", "warning", "witness", "family", "range", "unjudged", "improvement",
+    "advice", "repair", "presets", "origin", "arithmetic", "note",
+]  # fmt: skip
+GateStatus = Literal["passed", "failed", "inconclusive"]
 _FAIL_ON: tuple[str, ...] = (*SEVERITIES_WORST_FIRST, *get_args(WarningCode))
 
 
@@ -188,6 +193,23 @@ class ResultWarning(BaseModel):
     message: str
 
 
+class Statement(BaseModel):
+    """A sentence or two of a summary. A reader of reports picks among them by `kind`."""
+
+    kind: StatementKind
+    text: str
+
+
+class Grade(NamedTuple):
+    """What a gate reads of a result, a comparison or a scan."""
+
+    verdict: Verdict | None
+    severity: Severity | None
+    warnings: Collection[str] = ()  # their codes
+    at_worst: Severity | None = None  # what it may be, though that was not shown
+    is_partial: bool = False  # a part was not judged, and may be of any severity
+
+
 class Result(BaseModel):
     approximation: str | None
     name: str | None = Field(default=None, description="The name of an FPCore program.")
@@ -199,9 +221,14 @@ class Result(BaseModel):
     simulated: bool = Field(default=False, description="A kernel's PTX was run on the CPU.")
     verdict: Verdict
     severity: Severity | None = Field(default=None, description="The worst regression's.")
+    severity_at_worst: Severity | None = Field(
+        default=None,
+        description="Where PTX leaves outcomes open and they decide: the worst under any of them.",
+    )
     warnings: list[ResultWarning] = []
     headline: str = Field(default="", description="The harm in one line; the summary's start.")
-    summary: str
+    summary: str = Field(description="The `statements`, joined.")
+    statements: list[Statement] = Field(default=[], description="Empty in older reports.")
     verdicts: dict[str, Verdict]
     tolerance: dict[str, Number] = Field(description="The `ulp`, `rtol` and `atol` applied.")
     what_if: bool = Field(description="The entry's project does not use it in this format.")
@@ -235,25 +262,24 @@ class Result(BaseModel):
     families: list[Family] = []
     specials: list[Point]
 
+    def say(self, kind: StatementKind, text: str | None) -> None:
+        if text:
+            self.statements.append(Statement(kind=kind, text=text))
+            self.summary = " ".join(statement.text for statement in self.statements)
+
+    def warn(self, code: WarningCode, message: str) -> None:
+        self.warnings.append(ResultWarning(code=code, message=message))
+        self.say("warning", message)
+
+    def grades(self) -> list[Grade]:
+        codes = [warning.code for warning in self.warnings]
+        is_partial = bool(self.undecided or self.unrepresentable or self.stopped_early)
+        return [Grade(self.verdict, self.severity, codes, self.severity_at_worst, is_partial)]
+
 
 def worst_first(results: Iterable[Result]) -> list[Result]:
     verdict, severity = VERDICTS_WORST_FIRST.index, (None, *SEVERITIES_WORST_FIRST).index
     return sorted(results, key=lambda one: (verdict(one.verdict), severity(one.severity)))
-
-
-def fails(result: Result, fail_on: Collection[str] | None = None) -> bool:
-    """Whether a gate fails it. An `unsafe` that was stored with no severity always does."""
-    named = fail_on or ()
-    if result.verdict == "inconclusive" or any(item.code in named for item in result.warnings):
-        return True
-    if result.verdict != "unsafe":
-        return False
-    levels = [at for at, severity in enumerate(SEVERITIES_WORST_FIRST) if severity in named]
-    # A mild severity says nothing of the inputs that were not judged.
-    is_partial = result.undecided or result.unrepresentable or result.stopped_early
-    if not levels or not result.severity or is_partial:
-        return True
-    return SEVERITIES_WORST_FIRST.index(result.severity) <= max(levels)
 
 
 class Skipped(BaseModel):
@@ -275,7 +301,48 @@ class Envelope(BaseModel):
     severity: Severity | None = Field(default=None, description="The worst.")
     error: str | None = Field(default=None, description="Why a job failed.")
 
+    def grades(self) -> list[Grade]:
+        """A kind of report that has warnings, or parts that are not judged, adds those."""
+        return [Grade(self.verdict, self.severity)]
+
 
 class Report(Envelope):
     results: list[Result] = []
     skipped: list[Skipped] = []
+
+    def grades(self) -> list[Grade]:
+        return [grade for result in self.results for grade in result.grades()]
+
+
+def mildest_failing(fail_on: Collection[str] | None) -> Severity | None:
+    return next((name for name in SEVERITIES_WORST_FIRST[::-1] if name in (fail_on or ())), None)
+
+
+def reaches(severity: Severity | None, level: Severity) -> bool:
+    return severity in SEVERITIES_WORST_FIRST[: SEVERITIES_WORST_FIRST.index(level) + 1]
+
+
+def _status(grade: Grade, fail_on: Collection[str]) -> GateStatus:
+    level = mildest_failing(fail_on)
+    if any(code in fail_on for code in grade.warnings):
+        return "failed"
+    # An `unsafe` that was stored with no severity may be of any.
+    if grade.verdict == "unsafe" and not (level and grade.severity):
+        return "failed"
+    if level and reaches(grade.severity, level):
+        return "failed"
+    if grade.is_partial or grade.verdict is None:
+        return "inconclusive"
+    if level and grade.at_worst:
+        return "inconclusive" if reaches(grade.at_worst, level) else "passed"
+    return "inconclusive" if grade.verdict == "inconclusive" else "passed"
+
+
+def gate_status(judged: Result | Envelope, fail_on: Collection[str] | None = None) -> GateStatus:
+    """The one rule of every gate. What was not judged never passes."""
+    found = {_status(grade, fail_on or ()) for grade in judged.grades()}
+    return "failed" if "failed" in found else "passed" if found == {"passed"} else "inconclusive"
+
+
+def fails(judged: Result | Envelope, fail_on: Collection[str] | None = None) -> bool:
+    return gate_status(judged, fail_on) != "passed"

@@ -109,6 +109,7 @@ def cancels():
 
 
 DROPS_NAN = {"warnings": [ResultWarning(code="nan_dropped", message="It hides a NaN.")]}
+SAFE, OPEN = ({"verdict": verdict, "severity": None} for verdict in ("safe", "inconclusive"))
 
 
 @pytest.mark.parametrize(
@@ -129,8 +130,18 @@ DROPS_NAN = {"warnings": [ResultWarning(code="nan_dropped", message="It hides a 
         ({"severity": "minor", "unrepresentable": 1}, {"fail_on": "major"}, "inconclusive"),
         ({"severity": "minor", "stopped_early": True}, {"fail_on": "major"}, "inconclusive"),
         ({"verdict": "inconclusive", "severity": None}, {"fail_on": "critical"}, "inconclusive"),
-        ({"verdict": "safe", **DROPS_NAN}, {"fail_on": "major"}, "passed"),
-        ({"verdict": "safe", **DROPS_NAN}, {"fail_on": ["major", "nan_dropped"]}, "failed"),
+        (OPEN | {"severity_at_worst": "edge"}, {"fail_on": "major"}, "passed"),
+        (OPEN | {"severity_at_worst": "edge"}, {"fail_on": "edge"}, "inconclusive"),
+        (OPEN | {"severity_at_worst": "edge"}, {}, "inconclusive"),
+        (OPEN | {"severity_at_worst": "edge"}, {"fail_on": "skipped"}, "inconclusive"),
+        (
+            OPEN | {"severity_at_worst": "edge", "undecided": 1},
+            {"fail_on": "major"},
+            "inconclusive",
+        ),
+        ({"severity": "minor", "severity_at_worst": "major"}, {"fail_on": "major"}, "inconclusive"),
+        (SAFE | DROPS_NAN, {"fail_on": "major"}, "passed"),
+        (SAFE | DROPS_NAN, {"fail_on": ["major", "nan_dropped"]}, "failed"),
         (DROPS_NAN, {"fail_on": "nan_dropped", "max_ulp": 1e9}, "failed"),
         ({"undecided": 1}, {"max_ulp": 1e9}, "inconclusive"),
         ({"unrepresentable": 1}, {"max_ulp": 1e9}, "inconclusive"),

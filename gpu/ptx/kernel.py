@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ulpgate.approximations.numbers.formats import Array
 
@@ -13,9 +13,10 @@ WARP = 32
 MAX_THREADS = 1024
 TYPE_BITS = {
     **{f"{kind}{bits}": bits for kind in "bsu" for bits in (8, 16, 32, 64)},
+    **dict.fromkeys(("e4m3", "e5m2"), 8),
     **dict.fromkeys(("f16", "bf16", "e4m3x2", "e5m2x2"), 16),
-    **dict.fromkeys(("f32", "tf32", "f16x2", "bf16x2"), 32),
-    "f64": 64,
+    **dict.fromkeys(("f32", "tf32", "f16x2", "bf16x2", "s16x2", "u16x2"), 32),
+    **dict.fromkeys(("f64", "f32x2"), 64),
     "pred": 1,
 }
 _WITHOUT_TARGET = frozenset({"st", "red", "bra", "exit", "trap", "label", "bar", "bar.warp"})
@@ -28,11 +29,17 @@ class Location(NamedTuple):
 
 
 class KernelError(ValueError):
-    """A kernel cannot be simulated, or did something that leaves it without a result."""
+    """A kernel cannot be simulated, or did something that leaves it without a result.
 
-    def __init__(self, cause: str, location: Location | None = None) -> None:
+    `other_location` is the second line of a fault that takes two, such as a race. The message
+    calls it "the other".
+    """
+
+    def __init__(
+        self, cause: str, location: Location | None = None, other_location: Location | None = None
+    ) -> None:
         super().__init__(cause)
-        self.location = location
+        self.location, self.other_location = location, other_location
 
 
 class UnsupportedError(KernelError):
@@ -108,6 +115,7 @@ class Instruction:
     guard: Register | None = None
     location: Location | None = None
     fusions: tuple[Fusion, ...] = ()
+    collective: Any = None  # a `thread.Collective`, where threads compute the results together
 
     def __str__(self) -> str:
         return ".".join((self.opcode, *self.modifiers))
@@ -122,7 +130,7 @@ class Instruction:
 
     @cached_property
     def targets(self) -> list[Register]:
-        return [] if self.opcode in _WITHOUT_TARGET else list(registers_in(self.operands[0]))
+        return [] if self.opcode in _WITHOUT_TARGET else list(registers_in(self.operands[:1]))
 
     @cached_property
     def reads(self) -> list[Register]:
@@ -138,6 +146,7 @@ class Kernel:
     instructions: list[Instruction]
     required_block: tuple[int, ...] | None
     most_threads: int
+    static_shared: int = 0  # bytes
 
 
 class Pointer(NamedTuple):
@@ -148,19 +157,41 @@ class Pointer(NamedTuple):
     offset: int = 0
 
 
+class Struct(NamedTuple):
+    """A structure passed by value. The 8 bytes at each pointer's offset become its address."""
+
+    data: bytes
+    pointers: Mapping[int, Pointer] = {}
+
+
+# Where a kernel is given a pointer: a parameter's position, with an offset if it is a structure.
+Slot = int | tuple[int, int]
+
+
 @dataclass(frozen=True)
 class Call:
-    """An argument that is no pointer is given as its bits."""
+    """A number is given as its bits. `variables` has storage for the module's, by name in the
+    PTX; the others start from their initial values."""
 
-    arguments: Sequence[Pointer | int]
+    arguments: Sequence[Pointer | Struct | int]
     grid: tuple[int, ...]
     block: tuple[int, ...]
     shared: int = 0
+    variables: Mapping[str, Array] = field(default_factory=dict)
 
     @property
-    def pointers(self) -> frozenset[int]:
-        places = enumerate(self.arguments)
-        return frozenset(at for at, given in places if isinstance(given, Pointer))
+    def pointers(self) -> frozenset[Slot]:
+        return frozenset(self.by_slot)
+
+    @property
+    def by_slot(self) -> dict[Slot, Pointer]:
+        found: dict[Slot, Pointer] = {}
+        for position, given in enumerate(self.arguments):
+            if isinstance(given, Pointer):
+                found[position] = given
+            elif isinstance(given, Struct):
+                found |= {(position, at): pointer for at, pointer in given.pointers.items()}
+        return found
 
 
 def leaves(operand: Operand) -> Iterator[Operand]:

@@ -26,9 +26,10 @@ MAX_INSTRUCTIONS = 20_000
 _MAX_CALL_DEPTH = 64
 _STATEMENT = re.compile(rf"(?:@\s*(!?\s*{NAME})\s+)?([a-z][\w.:]*)(.*)", re.DOTALL)
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|\([^)]*\)|[^,\s][^,]*")
+_NAME_OF_NO_REGISTER = re.compile(r"(?<![\w$%.])[A-Za-z_$][\w$]*")
 _CARRY = Register("carry", 32)
 _OUT_OF_SCOPE = {
-    "tensor cores": "mma wmma wgmma tcgen05 ldmatrix stmatrix movmatrix",
+    "Blackwell's tensor cores": "tcgen05",
     "textures": "tex tld4 txq suld sust sured suq",
     "asynchronous copies": "cp mbarrier tensormap",
     "clusters": "mapa getctarank multimem clusterlaunchcontrol",
@@ -41,17 +42,31 @@ _IGNORED = frozenset({
 
 
 def link(module: Module, entry: str) -> Kernel:
-    function, linker = module.functions[entry], _Linker(module)
-    parameters = parameters_of(function)
-    linker.inline(_Frame(function, 0, {item.name: item for item in parameters}, None, ()))
+    kernel, linker = outline(module, entry), _Linker(module)
+    passed: dict[str, Operand] = {item.name: item for item in kernel.parameters}
+    linker.inline(_Frame(module.functions[entry], 0, passed, None, ()))
+    return replace(kernel, instructions=linker.instructions)
+
+
+def outline(module: Module, entry: str) -> Kernel:
+    """All that a launch must know, without the instructions, which the simulator may refuse."""
+    function = module.functions[entry]
     required, most = (
         tuple(map(int, re.findall(r"\d+", found[1]))) if found else None
         for name in ("reqntid", "maxntid")
         for found in [re.search(rf"\.{name}([\d\s,]+)", function.directives)]
     )
-    return Kernel(
-        entry, parameters, linker.instructions, required, math.prod(most or [MAX_THREADS])
-    )
+    reached, shared = [function], {}
+    for caller in reached:
+        for text, scope, _ in caller.statements:
+            for name in _NAME_OF_NO_REGISTER.findall(text):
+                found = (scope.find(name) or (None, None))[1]
+                if isinstance(found, Variable) and found.space == "shared":
+                    shared[found] = found.size or 0
+                elif (callee := module.functions.get(name)) and callee not in reached:
+                    reached.append(callee)
+    most_threads = math.prod(most or [MAX_THREADS])
+    return Kernel(entry, parameters_of(function), [], required, most_threads, sum(shared.values()))
 
 
 def parameters_of(function: Function) -> list[Parameter]:
@@ -148,9 +163,7 @@ class _Linker:
             target = ((*target, _CARRY),)
         if made.opcode in ("addc", "subc", "madc"):
             sources = (*sources, _CARRY)
-        made = replace(made, operands=(*target, *sources))
-        assert made.targets is not None  # raises now, with a location, if there is no operand
-        self.instructions.append(made)
+        self.instructions.append(replace(made, operands=(*target, *sources)))
 
     def _parameter_moves(self, access: Instruction) -> list[Instruction]:
         address, values = access.operands[:: -1 if access.opcode == "ld" else 1]

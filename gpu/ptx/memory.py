@@ -18,6 +18,7 @@ from ulpgate.gpu.ptx.kernel import (
     Operand,
     Parameter,
     Register,
+    Slot,
     Variable,
     leaves,
 )
@@ -58,6 +59,7 @@ _WITHOUT_EFFECT = frozenset(
         "gpu",
         "sys",
         "noftz",
+        "wgmma",
     ]
 )
 _MAY_GIVE_ADDRESS = frozenset({"mov", "cvta", "cvt", "add", "sub", "selp", "and", "or", "xor"})
@@ -70,7 +72,7 @@ class Provenance:
     """The regions that each register may point into. Knowing the one saves a lookup by lane."""
 
     def __init__(
-        self, machine: Machine, instructions: Sequence[Instruction], pointers: frozenset[int]
+        self, machine: Machine, instructions: Sequence[Instruction], pointers: frozenset[Slot]
     ) -> None:
         self._machine, self._pointers = machine, pointers
         self._regions: defaultdict[Register, set[int]] = defaultdict(set)
@@ -123,7 +125,7 @@ def variables_in(instructions: Sequence[Instruction]) -> list[Variable]:
 
 
 def may_update(
-    instructions: Sequence[Instruction], pointers: frozenset[int], position: int
+    instructions: Sequence[Instruction], pointers: frozenset[Slot], position: int
 ) -> bool:
     """Whether an atomic may reach the array that the kernel gets at `position`."""
     if not (atomics := [made for made in instructions if made.opcode in ATOMICS]):
@@ -177,6 +179,8 @@ class Access:
         else:
             region = is_below(given, 2**32).select(given >> 22, shifted_right(given, 40))
             region = (region < machine.setting("regions")).select(region, 0)
+            if "global" in made.modifiers:  # region 0 is all of shared memory
+                given = region.eq(0).select(0, given)
 
         def column(name: str) -> Value:
             at = region * len(REGION_COLUMNS) + REGION_COLUMNS.index(name)

@@ -14,12 +14,25 @@ import numpy as np
 from ulpgate.approximations.codegen import backend
 from ulpgate.approximations.numbers.formats import Array
 from ulpgate.gpu.ptx.approximate import UNITS
-from ulpgate.gpu.ptx.kernel import MAX_THREADS, WARP, Call, Kernel, KernelError, Pointer, Variable
+from ulpgate.gpu.ptx.kernel import (
+    MAX_THREADS,
+    WARP,
+    Call,
+    Kernel,
+    KernelError,
+    Pointer,
+    Slot,
+    Struct,
+    UnsupportedError,
+    Variable,
+)
 from ulpgate.gpu.ptx.memory import ATOMICS
-from ulpgate.gpu.ptx.thread import STATUS, Site, origin
+from ulpgate.gpu.ptx.thread import SHARED_START, STATUS, Site, address_of_variable, origin
 from ulpgate.gpu.ptx.translation import LOG_WORDS, Translated, log_rows, translate
 
-MAX_SHARED = 227 * 1024  # bytes for a block, on sm_90
+MAX_SHARED = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # bytes for a block, by `arch`
+MAX_STATIC_SHARED = 48 * 1024
+_MAX_GRID, _MAX_BLOCK = (2**31 - 1, 65_535, 65_535), (1024, 1024, 64)
 _MAX_LOCAL = 1 << 16  # bytes for a thread
 _MAX_LAUNCH = 1 << 28  # threads
 _STEPS_PER_BYTE = 1 << 13  # of the largest array: 32,768 instructions for each f32
@@ -56,18 +69,30 @@ class _Region(NamedTuple):
     shared: bool = False
 
 
-def check_call(kernel: Kernel, call: Call) -> None:
+def check_call(kernel: Kernel, call: Call, arch: int = 90) -> None:
     threads = math.prod(call.block)
     if min(*call.grid, *call.block) < 1:
         raise KernelError(f"a grid of {call.grid} and a block of {call.block} hold no threads")
     if threads > (most := min(kernel.most_threads, MAX_THREADS)):
         raise KernelError(f"a block has {threads} threads, and this kernel allows {most}")
+    for name, sizes, limits in (("grid", call.grid, _MAX_GRID), ("block", call.block, _MAX_BLOCK)):
+        for axis, size, most in zip("xyz", sizes, limits, strict=False):
+            if size > most:
+                raise KernelError(f"the {name}'s {axis} is {size:,}, and CUDA allows {most:,}")
     if kernel.required_block and _axes(kernel.required_block) != _axes(call.block):
         raise KernelError(f"the kernel requires a block of {kernel.required_block} threads")
     if math.prod(call.grid) * max(threads, WARP) > _MAX_LAUNCH:
-        raise KernelError(f"a grid of {call.grid} has more than {_MAX_LAUNCH:,} threads")
-    if not 0 <= call.shared <= MAX_SHARED:
-        raise KernelError(f"dynamic shared memory must have from 0 to {MAX_SHARED:,} bytes")
+        raise UnsupportedError(f"a grid of {call.grid} has more than {_MAX_LAUNCH:,} threads")
+    if kernel.static_shared > MAX_STATIC_SHARED:
+        raise KernelError(
+            f"the kernel declares {kernel.static_shared:,} bytes of static shared memory, and CUDA "
+            f"allows {MAX_STATIC_SHARED:,}; more must be dynamic"
+        )
+    if not 0 <= call.shared <= (most := MAX_SHARED[arch] - kernel.static_shared):
+        raise KernelError(
+            f"the launch asks for {call.shared:,} bytes of dynamic shared memory, and this kernel "
+            f"can have from 0 to {most:,} on sm_{arch}"
+        )
 
 
 def _axes(sizes: tuple[int, ...]) -> tuple[int, ...]:
@@ -77,9 +102,11 @@ def _axes(sizes: tuple[int, ...]) -> tuple[int, ...]:
 class Simulator:
     """`pointers` has the positions of the parameters that get one. Any thread may `run` it."""
 
-    def __init__(self, kernel: Kernel, pointers: frozenset[int], cpu: backend.Backend) -> None:
-        self.kernel, self._pointers, self._cpu = kernel, pointers, cpu
-        self._translated = translate(kernel, pointers)
+    def __init__(
+        self, kernel: Kernel, pointers: frozenset[Slot], cpu: backend.Backend, arch: int = 90
+    ) -> None:
+        self.kernel, self._pointers, self._cpu, self.arch = kernel, pointers, cpu, arch
+        self._translated = translate(kernel, pointers, arch)
         size, self._lock = len(kernel.instructions), threading.Lock()
         self._compiled = self._compile(self._translated, is_brief=size in _UNOPTIMIZED)
         self._patience = size * _SECONDS_PER_INSTRUCTION if size in _UNOPTIMIZED else math.inf
@@ -89,7 +116,7 @@ class Simulator:
 
     @cached_property
     def _logging(self) -> tuple[Translated, backend.Kernel]:
-        translated = translate(self.kernel, self._pointers, logging=True)
+        translated = translate(self.kernel, self._pointers, self.arch, logging=True)
         is_large = len(self.kernel.instructions) >= _UNOPTIMIZED.stop // 2
         return translated, self._compile(translated, is_brief=not is_large)
 
@@ -104,8 +131,9 @@ class Simulator:
             *([Outcome("atomics", 1)] if has_atomics else []),
         ]
 
-    def run(self, call: Call, outcome: Outcome) -> None:
+    def run(self, call: Call, outcome: Outcome, check_races: bool = True) -> None:
         """Raises `KernelError` for the first thing that a GPU would not do, or do at random."""
+        check_call(self.kernel, call, self.arch)
         with self._lock:
             if self._patience < 0:
                 self._compiled = self._compile(self._translated, is_brief=False)
@@ -133,7 +161,6 @@ class _Run:
     def __init__(
         self, kernel: Kernel, translated: Translated, call: Call, outcome: Outcome
     ) -> None:
-        check_call(kernel, call)
         self._translated, self._call = translated, call
         self._arrays: list[Array] = []  # held, since the kernel has only their addresses
         blocks, threads = math.prod(call.grid), math.prod(call.block)
@@ -149,7 +176,7 @@ class _Run:
             "dynamic_smem_size": call.shared,
             "spare": self._allocate(1024),  # a vector access, or its stamps, reaches this far
         }
-        self._regions = [_Region("", 0), *self._variable_regions(threads)]
+        self._regions = self._variable_regions(threads)
         for position, argument in enumerate(call.arguments):
             region = _Region("", origin(len(self._regions), True))
             if isinstance(argument, Pointer):
@@ -158,6 +185,7 @@ class _Run:
                 region = region._replace(name=name, start=array.ctypes.data, size=array.nbytes)
                 argument = region.origin + offset
             self._regions.append(region)
+            assert not isinstance(argument, Struct)
             self._settings[f"parameter {position}"] = (argument + 2**63) % 2**64 - 2**63
         self._settings["regions"] = len(self._regions)
 
@@ -167,16 +195,16 @@ class _Run:
         return int(array.ctypes.data)
 
     def _variable_regions(self, threads: int) -> list[_Region]:
-        """All dynamic shared arrays start at one place, first in shared memory."""
-        ends, offsets = {"shared": self._call.shared, "local": 0}, {}
-        for variable in self._translated.variables:
-            if variable.space in ends and variable.size is not None:
-                offsets[variable] = ends[variable.space]
-                ends[variable.space] += variable.size
-        if ends["shared"] > MAX_SHARED or ends["local"] > _MAX_LOCAL:
-            raise KernelError(
-                f"the limits are {MAX_SHARED:,} bytes of shared memory and {_MAX_LOCAL:,} of local"
-            )
+        """Region 0 is all of shared memory."""
+        ends, offsets, variables = {"shared": 0, "local": 0}, {}, self._translated.variables
+        for variable in variables:
+            if (space := variable.space) in ends:
+                at = address_of_variable(variables, variable) - SHARED_START
+                offsets[variable] = at = at if space == "shared" else ends[space]
+                size = self._call.shared if variable.size is None else variable.size
+                ends[space] = max(ends[space], at + size)
+        if ends["local"] > _MAX_LOCAL:
+            raise KernelError(f"the limit is {_MAX_LOCAL:,} bytes of local memory")
         for space, size in (("shared", ends["shared"]), ("local", ends["local"] * threads)):
             size = -(-size // _FILL) * _FILL
             self._settings |= {space: self._allocate(size), f"{space} words": size // 8}
@@ -184,7 +212,11 @@ class _Run:
 
         def region(number: int, variable: Variable) -> _Region:
             size = self._call.shared if variable.size is None else variable.size
-            made = _Region(_plain_name(variable), origin(number, False), size=size)
+            made = _Region(
+                _plain_name(variable), address_of_variable(variables, variable), size=size
+            )
+            if (given := self._call.variables.get(variable.name)) is not None:
+                return made._replace(start=given.ctypes.data, size=given.nbytes)
             if (space := variable.space) not in ends:
                 return made._replace(start=self._allocate(size, variable.initial or b""))
             start, stride = self._settings[space] + offsets.get(variable, 0), ends["local"]
@@ -192,7 +224,8 @@ class _Run:
                 start=start, stride=stride * (space == "local"), shared=space == "shared"
             )
 
-        return [region(*pair) for pair in enumerate(self._translated.variables, 1)]
+        window = _Region("", SHARED_START, self._settings["shared"], ends["shared"], 0, True)
+        return [window, *(region(*pair) for pair in enumerate(variables, 1))]
 
     def launch(self, compiled: backend.Kernel, outputs: dict[str, int]) -> dict[str, Array]:
         x, y, _ = _axes(self._call.block)
@@ -234,6 +267,8 @@ class _Run:
     def _thread_fault(self, site: Site, address: int) -> str:
         if site.kind == "trap":
             return "traps, or fails an assertion"
+        if site.kind == "other":
+            return site.action
         region = min(self._regions, key=lambda region: abs(address - region.origin))
         region = self._regions[site.region] if site.region else region
         if not region.name:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from ulpgate.approximations.codegen.ir import Buffer, Builder, Type, Value
 from ulpgate.gpu.ptx.kernel import (
@@ -21,13 +21,14 @@ from ulpgate.gpu.ptx.kernel import (
     Variable,
 )
 from ulpgate.gpu.ptx.parser import code_of
-from ulpgate.gpu.ptx.table import as_type
+from ulpgate.gpu.ptx.table import Step, as_type
 
 # The words of the output `status`. The first three place the first fault, if there was one.
 STATUS = ("site", "block", "stuck", "steps", "phase", "waiting", "barrier", "logged")
 # What is read where a GPU would give anything: 3.4e38 as an f32 or a bf16, and NaN as an f16.
 UNDEFINED = 0x7F7F7F7F
-FaultKind = Literal["bounds", "alignment", "race", "barrier", "steps", "trap"]
+FaultKind = Literal["bounds", "alignment", "race", "barrier", "steps", "trap", "other"]
+SHARED_START = 1024  # a GPU keeps the shared memory below this for itself
 
 
 class Site(NamedTuple):
@@ -42,6 +43,23 @@ class Site(NamedTuple):
 def origin(region: int, is_argument: bool) -> int:
     """A region's first address. Those of variables fit in 32 bits, as shared addresses must."""
     return region << (40 if is_argument else 22)
+
+
+def address_of_variable(variables: list[Variable], wanted: Variable) -> int:
+    """Shared addresses are a GPU's, since descriptors and swizzles take them apart.
+
+    Static arrays come first, and all dynamic ones start at one place.
+    """
+    if wanted.space != "shared":
+        return origin(1 + variables.index(wanted), False)
+    end = SHARED_START
+    for variable in variables:
+        if variable.space == "shared" and variable.size is not None:
+            end += -end % (1024 if variable.size >= 1024 else 128)
+            if variable is wanted:
+                return end
+            end += variable.size
+    return end + -end % 1024
 
 
 @dataclass
@@ -91,6 +109,19 @@ class Machine:
         return 1 + self.variables.index(variable)
 
 
+class Collective(Protocol):
+    """An instruction whose results the threads of a warp or warpgroup compute together."""
+
+    def post(self, threads: Threads, step: Step, on: Value) -> None:
+        """Stores each thread's sources. Threads far from any that take part may be skipped."""
+
+    def combine(self, machine: Machine) -> None:
+        """Runs once for the block, after all threads have posted."""
+
+    def collect(self, threads: Threads, step: Step) -> list[Value]:
+        """The values of each thread's targets."""
+
+
 class Threads:
     """Some threads of a block, as the lanes of one `each`, in one stretch of straight code."""
 
@@ -118,7 +149,7 @@ class Threads:
             code = (code_of(operand, type) ^ 2 ** (bits - 1)) - 2 ** (bits - 1)
             return builder.const(code, "i64" if bits == 64 else "i32")
         if isinstance(operand, Variable):
-            return builder.const(origin(machine.region_of(operand), False), "i64")
+            return builder.const(address_of_variable(machine.variables, operand), "i64")
         if isinstance(operand, Special):
             return self._special(operand.name[1:])
         if isinstance(operand, Address) and isinstance(parameter := operand.base, Parameter):

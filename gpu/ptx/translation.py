@@ -18,7 +18,7 @@ from itertools import count
 from typing import TypeVar
 
 from ulpgate.approximations.codegen.ir import Program, Value
-from ulpgate.gpu.ptx import floats, flow, warps  # noqa: F401 (floats fills the table)
+from ulpgate.gpu.ptx import floats, flow, tensor_cores, warps  # noqa: F401 (floats fills the table)
 from ulpgate.gpu.ptx.flow import BARRIERS, Block, Loop
 from ulpgate.gpu.ptx.fusing import fuse
 from ulpgate.gpu.ptx.kernel import (
@@ -29,6 +29,7 @@ from ulpgate.gpu.ptx.kernel import (
     Kernel,
     KernelError,
     Register,
+    Slot,
     UnsupportedError,
     Variable,
 )
@@ -63,9 +64,12 @@ def log_rows(made: Instruction) -> int:
     return len(made.targets) + (made.opcode in ACCESSES or made.opcode == "shfl")
 
 
-def translate(kernel: Kernel, pointers: frozenset[int], logging: bool = False) -> Translated:
+def translate(
+    kernel: Kernel, pointers: frozenset[Slot], arch: int, logging: bool = False
+) -> Translated:
     """`pointers` has the positions of the parameters that are given arrays."""
     blocks = flow.basic_blocks(kernel.instructions)
+    tensor_cores.lower(blocks, arch)
     policies = fuse(blocks)
     translation = _Translation(blocks, pointers, logging)
     machine = translation.machine
@@ -76,7 +80,7 @@ def translate(kernel: Kernel, pointers: frozenset[int], logging: bool = False) -
 
 
 class _Translation:
-    def __init__(self, blocks: list[Block], pointers: frozenset[int], logging: bool) -> None:
+    def __init__(self, blocks: list[Block], pointers: frozenset[Slot], logging: bool) -> None:
         everything = [made for block in blocks for made in block.instructions]
         variables = variables_in(everything)
         if len(variables) > _MAX_VARIABLES:
@@ -104,7 +108,10 @@ class _Translation:
             follows_atomic = stretches[-1] and stretches[-1][-1].opcode in ATOMICS
             begins = made.opcode in warps.EXCHANGES | ATOMICS or made.opcode == "bar.warp"
             begins |= is_shared and bool(shared_accesses - {made.opcode})
-            if stretches[-1] and (begins or follows_atomic or len(stretches[-1]) >= _STRETCH):
+            is_due = begins or follows_atomic or len(stretches[-1]) >= _STRETCH
+            if made.collective or (stretches[-1] and is_due):
+                if made.collective and follows_atomic:
+                    stretches.append([])
                 stretches.append([])
                 shared_accesses.clear()
             stretches[-1].append(made)
@@ -178,15 +185,20 @@ class _Translation:
             machine.fail_block(steps > STEPS, Site("steps", block.location))
         self._check_barriers(block)
         frame, rows = self._new_frame(block), count(1)
-        for stretch in self._stretches[block]:
+        stretches = self._stretches[block]
+        for stretch, following in zip(stretches, [*stretches[1:], []], strict=True):
             if stretch and stretch[0].opcode in warps.EXCHANGES:
                 self._post(block, stretch[0])
+            if stretch and stretch[0].collective:
+                self._checked(stretch[0], lambda made: made.collective.combine(machine))
             with self._threads_at(block, bool(stretch) and stretch[0].opcode in ATOMICS) as threads:
                 for made in stretch:
                     for value in self._checked(made, partial(self._perform, threads)):
                         if frame is not None:
                             self._log(threads, frame + self._padded() * next(rows), value)
-                if stretch is self._stretches[block][-1]:
+                if following and following[0].collective:
+                    self._checked(following[0], partial(self._post_collective, threads))
+                if stretch is stretches[-1]:
                     self._branch(threads, block)
                 threads.finish(self._kept)
         if block.ends_in_barrier:
@@ -233,6 +245,11 @@ class _Translation:
             value = self._checked(made, lambda made: warps.posted(self._step(threads, made)))
             self.builder.store(warps.board(threads), index, active.select(value, warps.ABSENT))
 
+    def _post_collective(self, threads: Threads, made: Instruction) -> None:
+        step = self._step(threads, made)
+        on = threads.active & step.integer(made.guard, "pred") if made.guard else threads.active
+        made.collective.post(threads, step, on)
+
     def _branch(self, threads: Threads, block: Block) -> None:
         builder = self.builder
         following, taken = (
@@ -256,7 +273,11 @@ class _Translation:
         step = self._step(threads, made)
         guard = step.integer(made.guard, "pred") if made.guard else None
         extra: list[Value] = []
-        if made.opcode in ACCESSES:
+        if made.collective:
+            results = made.collective.collect(threads, step)
+        elif made.opcode == "wgmma" and made.modifiers[0] in ("commit_group", "wait_group"):
+            results = []
+        elif made.opcode in ACCESSES:
             on = threads.active if guard is None else threads.active & guard
             access = Access(threads, step, self._provenance, on)
             results, extra = access.perform(), [access.address]

@@ -67,7 +67,7 @@ def test_shared_memory_is_a_blocks_own_and_atomics_take_turns():
         ("mov.u32 d32, 0; setp.eq.u32 p, t, 9; @p trap", "thread 9 of block 0 traps"),
         ("tex.1d.v4.u32.s32 {d32, u, u, u}, [a64, {t}]", "lacks textures"),
         ("cp.async.wait_all; mov.u32 d32, 0", "lacks asynchronous copies"),
-        ("wgmma.fence.sync.aligned; mov.u32 d32, 0", "lacks tensor cores"),
+        ("tcgen05.fence::after_thread_sync; mov.u32 d32, 0", "lacks Blackwell's tensor cores"),
         ("add.fancy.f32 d32, a32, a32", "lacks the instruction `add.fancy.f32`"),
         ("mov.u32 d32, %clock", "lacks the register `%clock`"),
         ("add.f32 d32, a32", "does not take these operands"),

@@ -109,7 +109,7 @@ def cancels():
 
 
 DROPS_NAN = {"warnings": [ResultWarning(code="nan_dropped", message="It hides a NaN.")]}
-SAFE, OPEN = ({"verdict": verdict, "severity": None} for verdict in ("safe", "inconclusive"))
+CLEAN, OPEN = ({"verdict": verdict, "severity": None} for verdict in ("safe", "inconclusive"))
 
 
 @pytest.mark.parametrize(
@@ -140,8 +140,8 @@ SAFE, OPEN = ({"verdict": verdict, "severity": None} for verdict in ("safe", "in
             "inconclusive",
         ),
         ({"severity": "minor", "severity_at_worst": "major"}, {"fail_on": "major"}, "inconclusive"),
-        (SAFE | DROPS_NAN, {"fail_on": "major"}, "passed"),
-        (SAFE | DROPS_NAN, {"fail_on": ["major", "nan_dropped"]}, "failed"),
+        (CLEAN | DROPS_NAN, {"fail_on": "major"}, "passed"),
+        (CLEAN | DROPS_NAN, {"fail_on": ["major", "nan_dropped"]}, "failed"),
         (DROPS_NAN, {"fail_on": "nan_dropped", "max_ulp": 1e9}, "failed"),
         ({"undecided": 1}, {"max_ulp": 1e9}, "inconclusive"),
         ({"unrepresentable": 1}, {"max_ulp": 1e9}, "inconclusive"),

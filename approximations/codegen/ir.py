@@ -32,16 +32,18 @@ Only the CPU has the following, which the PTX simulator needs:
 | ctlz ctpop bitreverse | an integer: its leading zeros, its ones, its bits in reverse | |
 | peek, poke | an i64 address (, value); it must be valid in every lane, on or off | the bytes |
 | cycle | | `body` runs once, and again for as long as the uniform `yields[0]` holds |
+| permute | where to start in the target and in the source, in their elements | a `Permutation` |
+| launch | blocks | another program, and this one's buffer for each of its own |
 """
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -50,7 +52,7 @@ NUMPY_TYPES: dict[Type, Any] = {
     "f64": np.float64, "f32": np.float32, "i64": np.int64, "i32": np.int32, "bool": np.bool_,
 }  # fmt: skip
 _BIT_TWIN: dict[Type, Type] = {"f64": "i64", "i64": "f64", "f32": "i32", "i32": "f32"}
-_EFFECTS = frozenset({"store", "poke", "count", "sum", "max"})
+_EFFECTS = frozenset({"store", "poke", "permute", "launch", "count", "sum", "max"})
 Shared = TypeVar("Shared")
 
 
@@ -70,6 +72,15 @@ class Buffer:
     type: Type
     role: Literal["input", "output", "scratch", "constant"]
     size: int = 0
+
+
+class Permutation(NamedTuple):
+    """Piece i of the target gets piece `indices[i]` of the source. They fill 128 bytes evenly."""
+
+    target: Buffer
+    source: Buffer
+    bits: int  # of a piece
+    indices: tuple[int, ...]
 
 
 class Value:
@@ -268,6 +279,28 @@ class Builder:
         """Where lanes share an address, the last one's value stays."""
         assert value.type == ("i64" if size == 8 else "i32")
         self._append("poke", value.type, [address, value], size)
+
+    def permute(self, order: Permutation, target_at: Value | int, source_at: Value | int) -> None:
+        """Shuffles of whole vectors, which are many times as fast as a load at varying indices."""
+        assert len(order.indices) * order.bits % 1024 == 0
+        self._append("permute", "bool", self.alike(target_at, source_at, self.block)[:2], order)
+
+    def launch(self, program: Program, blocks: Value | int, buffers: Mapping[str, Buffer]) -> None:
+        """Runs a program that is compiled apart, and once, so that this one stays small.
+
+        `buffers` has this program's buffer for each input and output of that one.
+        """
+        given = [
+            buffers[buffer.name]
+            if buffer.role != "scratch"
+            else self._buffers.setdefault(
+                name := f"{buffer.name} {buffer.type} {buffer.size}", replace(buffer, name=name)
+            )
+            for buffer in program.buffers
+        ]
+        assert all(a.type == b.type for a, b in zip(given, program.buffers, strict=True))
+        assert not program.statistics
+        self._append("launch", "bool", self.alike(blocks, self.block)[:1], (program, given))
 
     def output(self, name: str, index: Value, value: Value) -> None:
         """Store a value if the launch asks for this output."""

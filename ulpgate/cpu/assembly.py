@@ -1,5 +1,6 @@
 """Writes LLVM IR text: names, loops, vectors and masks."""
 
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
@@ -82,7 +83,7 @@ class Assembly:
         first = self.let(f"insertelement {kind} poison, {scalar} {name}, i32 0")
         return self.let(f"shufflevector {kind} {first}, {kind} poison, {indices} zeroinitializer")
 
-    def steps(self, scalar: str, lanes: range | None = None) -> str:
+    def steps(self, scalar: str, lanes: Iterable[int] | None = None) -> str:
         return f"<{', '.join(f'{scalar} {lane}' for lane in lanes or range(self.lanes))}>"
 
     def counting_from(self, scalar: str, first: str) -> str:
@@ -147,6 +148,31 @@ class Assembly:
             f'@{name} = private constant [{len(data)} x i8] c"{text}", align 8'
         )
         return f"@{name}"
+
+    def permute(self, target: str, source: str, bits: int, indices: Sequence[int]) -> None:
+        """Each vector of the target merges, one by one, the source's vectors that it draws on."""
+        count = self.lanes * 32 // bits
+        kind = f"<{count} x i{bits}>"
+
+        def place(pointer: str, vector: int) -> str:
+            return f"ptr {self.let(f'getelementptr {kind}, ptr {pointer}, i64 {vector}')}, align 1"
+
+        needed = sorted({index // count for index in indices})
+        loaded = {vector: self.let(f"load {kind}, {place(source, vector)}") for vector in needed}
+        for start in range(0, len(indices), count):
+            wanted = [divmod(index, count) for index in indices[start : start + count]]
+            first, *others = sorted({vector for vector, _ in wanted})
+            merged, order = loaded[first], [lane for _, lane in wanted]
+            for other in others or [first]:
+                picks = [
+                    count + lane if vector == other else kept
+                    for (vector, lane), kept in zip(wanted, order, strict=True)
+                ]
+                both, order = f"{kind} {merged}, {kind} {loaded[other]}", list(range(count))
+                merged = self.let(
+                    f"shufflevector {both}, <{count} x i32> {self.steps('i32', picks)}"
+                )
+            self.lines.append(f"store {kind} {merged}, {place(target, start // count)}")
 
     def peek(self, size: int, addresses: str) -> str:
         stored, kind = self.vector(f"i{8 * size}"), self.vector(f"i{max(8 * size, 32)}")

@@ -6,7 +6,7 @@ import platform
 import re
 import threading
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, lru_cache
 from importlib import import_module
 from typing import Any
 
@@ -22,7 +22,7 @@ from ulpgate.approximations.numbers.operations import OPERATIONS
 from ulpgate.approximations.semantics.exact import correctly_rounded
 from ulpgate.approximations.semantics.interpreter import interpret
 from ulpgate.cpu.cache import cached
-from ulpgate.cpu.emitter import ENTRY, emit
+from ulpgate.cpu.emitter import ENTRY, LAUNCHED, emit
 from ulpgate.cpu.tables import TABLE, table, with_tables
 from ulpgate.schema.arrays import capsule_name, capsule_pointer
 
@@ -75,7 +75,8 @@ class CpuKernel:
         self._buffers, self._statistic_count = program.buffers, len(program.statistics)
         self._lanes = lanes
         self._tables = {b.name: table(b.name) for b in self._buffers if b.name.startswith(TABLE)}
-        text = emit(program, lanes, processor[1])
+        text, launched = emit(program, lanes, processor[1])
+        self._launched = [_shared_kernel(other, lanes, processor) for other in launched]
         with _compiling:
             _initialize()
             for name in ("erfinv", "erfcinv"):
@@ -88,7 +89,12 @@ class CpuKernel:
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(processor))
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
-            self._entry = _Entry(self._engine.get_function_address(ENTRY))
+            self.address = self._engine.get_function_address(ENTRY)
+            self._entry = _Entry(self.address)
+            if launched:
+                table_at = self._engine.get_global_value_address(LAUNCHED)
+                entries = (ctypes.c_void_p * len(launched)).from_address(table_at)
+                entries[:] = [kernel.address for kernel in self._launched]
 
     def launch(
         self, blocks: int, inputs: Mapping[str, Array], outputs: Mapping[str, int]
@@ -107,6 +113,9 @@ class CpuKernel:
         pointers = np.array(addresses, np.uintp)
         self._entry(pointers.ctypes.data, blocks, arrays[STATISTICS].ctypes.data)
         return {name: arrays[name] for name in (STATISTICS, *outputs) if name in arrays}
+
+
+_shared_kernel = lru_cache(maxsize=256)(CpuKernel)
 
 
 class CpuBackend:

@@ -6,7 +6,7 @@ from ulpgate.approximations.codegen.ir import Buffer, Program, Shape, Type, Valu
 from ulpgate.cpu.assembly import ATTRIBUTES, Assembly, Mask
 from ulpgate.cpu.tables import TABLE
 
-ENTRY = "sweep"
+ENTRY, LAUNCHED = "sweep", "launched"
 _SCALARS: dict[Type, str] = {
     "f64": "double", "f32": "float", "i64": "i64", "i32": "i32", "bool": "i1",
 }  # fmt: skip
@@ -19,9 +19,13 @@ _INTRINSICS = {
 }  # fmt: skip
 
 
-def emit(program: Program, lanes: int, features: str) -> str:
-    """Defines `sweep(buffers, blocks, statistics)`, where `buffers` is an array of pointers."""
-    return _Emitter(program, lanes, features).module()
+def emit(program: Program, lanes: int, features: str) -> tuple[str, list[Program]]:
+    """Defines `sweep(buffers, blocks, statistics)`, where `buffers` is an array of pointers.
+
+    Also gives the programs that it launches. The array `launched` must hold their addresses.
+    """
+    emitter = _Emitter(program, lanes, features)
+    return emitter.module(), list(emitter.launched)
 
 
 def _bits(type: Type) -> int:
@@ -37,6 +41,7 @@ class _Emitter(Assembly):
         self.all_lanes = Mask(f"splat (i{self.mask_bits()} -1)", self.mask_bits())
         self.active = self.in_bounds = self.all_lanes  # the lanes that are on, inside `each`
         self.doubles = 8 if self.has_mask_registers else 4  # in a register
+        self.launched: dict[Program, int] = {}
         self.names: dict[int, str] = {}
         self.masks: dict[int, Mask] = {}
         self.pointers = {buffer: f"%buffer{slot}" for slot, buffer in enumerate(program.buffers)}
@@ -59,6 +64,11 @@ class _Emitter(Assembly):
         self.body(self.program.body)
         self.write_statistics()
         self.close_loop(blocks)
+        if self.launched:
+            widest = max(len(program.buffers) for program in self.launched)
+            self.lines.insert(0, f"%passed = alloca [{widest} x ptr]")
+            kind = f"[{len(self.launched)} x ptr]"
+            self.declarations[LAUNCHED] = f"@{LAUNCHED} = dso_local global {kind} zeroinitializer"
         head = f"define void @{ENTRY}(ptr %buffers, i64 %blocks, ptr %statistics) {ATTRIBUTES} {{"
         return "\n".join([head, "entry:", *self.lines, "ret void\n}", *self.declarations.values()])
 
@@ -103,6 +113,12 @@ class _Emitter(Assembly):
                 self.cycle(value)
             elif value.op == "poke":
                 self.poke(value.attr, *(self.use(arg, True) for arg in value.args))
+            elif value.op == "permute":
+                target, source, bits, indices = value.attr
+                starts = map(self.access, (target, source), value.args)
+                self.permute(*(pointer for _, _, pointer in starts), bits, indices)
+            elif value.op == "launch":
+                self.launch(value)
             elif value.op in ("count", "sum", "max"):
                 self.accumulate(value)
             elif value.op == "store":
@@ -125,6 +141,16 @@ class _Emitter(Assembly):
             self.active = self.in_bounds = self.mask_of(inside, 32)
         self.body(value.body)
         self.close_loop(loop)
+
+    def launch(self, value: Value) -> None:
+        program, buffers = value.attr
+        for slot, buffer in enumerate(buffers):
+            address = self.let(f"getelementptr ptr, ptr %passed, i64 {slot}")
+            self.lines.append(f"store ptr {self.pointers[buffer]}, ptr {address}")
+        slot = self.launched.setdefault(program, len(self.launched))
+        entry = self.let(f"load ptr, ptr getelementptr (ptr, ptr @{LAUNCHED}, i64 {slot})")
+        blocks = self.use(value.args[0], False)
+        self.lines.append(f"call void {entry}(ptr %passed, i64 {blocks}, ptr null)")
 
     def cycle(self, value: Value) -> None:
         self.close_branch(head := self.fresh())

@@ -157,7 +157,7 @@ def test_the_code_compiles_for_other_processors(triple, processor, lanes, featur
         pytest.skip("this LLVM has no such target")
     graph = lower(parse("e = exp(x - amax(x)); e/sum(e)"), FP16, FP16, Options(), {"x": 40})
     assert "sweep" in machine.emit_assembly(
-        llvm.parse_assembly(emit(trace_program(graph), lanes, features))
+        llvm.parse_assembly(emit(trace_program(graph), lanes, features)[0])
     )
 
 

@@ -33,7 +33,11 @@ Only the CPU has the following, which the PTX simulator needs:
 | peek, poke | an i64 address (, value); it must be valid in every lane, on or off | the bytes |
 | cycle | | `body` runs once, and again for as long as the uniform `yields[0]` holds |
 | permute | where to start in the target and in the source, in their elements | a `Permutation` |
-| launch | blocks | another program, and this one's buffer for each of its own |
+| launch | blocks, *arguments | another program, and this one's buffer for each of its own |
+| view | a uniform i64 address | the buffer that starts there |
+| argument | | which of the launch's, each a uniform i64 |
+| address | | a buffer |
+| read, write | a uniform i64 address (, a uniform value) | the bytes |
 """
 
 from __future__ import annotations
@@ -41,7 +45,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -52,7 +56,7 @@ NUMPY_TYPES: dict[Type, Any] = {
     "f64": np.float64, "f32": np.float32, "i64": np.int64, "i32": np.int32, "bool": np.bool_,
 }  # fmt: skip
 _BIT_TWIN: dict[Type, Type] = {"f64": "i64", "i64": "f64", "f32": "i32", "i32": "f32"}
-_EFFECTS = frozenset({"store", "poke", "permute", "launch", "count", "sum", "max"})
+_EFFECTS = frozenset({"store", "poke", "write", "view", "permute", "launch", "count", "sum", "max"})
 Shared = TypeVar("Shared")
 
 
@@ -70,7 +74,7 @@ class Buffer:
 
     name: str
     type: Type
-    role: Literal["input", "output", "scratch", "constant"]
+    role: Literal["input", "output", "scratch", "constant", "local", "view"]
     size: int = 0
 
 
@@ -81,6 +85,20 @@ class Permutation(NamedTuple):
     source: Buffer
     bits: int  # of a piece
     indices: tuple[int, ...]
+
+
+class Local(NamedTuple):
+    """A uniform variable. A launched program keeps it in a register."""
+
+    builder: Builder
+    home: Buffer
+
+    def get(self) -> Value:
+        return self.builder.load(self.home, 0)
+
+    def set(self, value: Operand) -> None:
+        value = value if isinstance(value, Value) else self.builder.const(value, self.home.type)
+        self.builder.store(self.home, self.builder.const(0, "i64"), value)
 
 
 class Value:
@@ -179,11 +197,12 @@ class Program:
     preamble: str = ""  # source that a target's own `call` texts rely on
     constants: dict[Buffer, Any] = field(default_factory=dict)  # arrays, compiled in
     is_brief: bool = False  # it runs for less time than optimising it would take
+    arguments: int = 0
 
 
 class Builder:
     def __init__(self) -> None:
-        self._count = 0
+        self._count = self._arguments = 0
         self._bodies: list[list[Value]] = [[]]
         self._known: list[dict[Any, Any]] = [{}]
         self._buffers: dict[str, Buffer] = {}
@@ -246,9 +265,37 @@ class Builder:
     def buffer(self, name: str, type: Type, role: Literal["input", "output"] = "input") -> Buffer:
         return self._buffers.setdefault(name, Buffer(name, type, role))
 
-    def scratch(self, type: Type, size: int) -> Buffer:
-        name = f"scratch{len(self._buffers)}"
+    def scratch(self, type: Type, size: int, key: str = "") -> Buffer:
+        """A new one, unless there is one already with this key."""
+        name = f"scratch{key or len(self._buffers)}"
         return self._buffers.setdefault(name, Buffer(name, type, "scratch", size))
+
+    def variable(self, type: Type) -> Local:
+        return Local(self, Buffer(f"local{self.next_number()}", type, "local", 1))
+
+    def buffer_at(self, address: Value, type: Type) -> Buffer:
+        """Host memory from a uniform address. A linear store touches a whole vector there."""
+        view = Buffer(f"view{self.next_number()}", type, "view")
+        self._append("view", type, [address], view)
+        return view
+
+    def address(self, buffer: Buffer) -> Value:
+        return self.emit("address", "i64", [], buffer)
+
+    def argument(self, position: int) -> Value:
+        self._arguments = max(self._arguments, position + 1)
+        return self.emit("argument", "i64", [], position)
+
+    def read(self, address: Value, size: int) -> Value:
+        """A uniform `peek`."""
+        assert not address.shape
+        return self._append("read", "i64" if size == 8 else "i32", [address], size)
+
+    def write(self, address: Value, value: Operand, size: int) -> None:
+        """A uniform `poke`, of a value's low bytes."""
+        value = value if isinstance(value, Value) else self.const(value, "i64")
+        assert address.shape == value.shape == Shape.UNIFORM
+        self._append("write", value.type, [address, value.to("i64")], size)
 
     def constants(self, values: Any, type: Type) -> Buffer:
         """Read-only data that lives in the program, and so is no input of a launch."""
@@ -285,22 +332,29 @@ class Builder:
         assert len(order.indices) * order.bits % 1024 == 0
         self._append("permute", "bool", self.alike(target_at, source_at, self.block)[:2], order)
 
-    def launch(self, program: Program, blocks: Value | int, buffers: Mapping[str, Buffer]) -> None:
+    def launch(
+        self,
+        program: Program,
+        blocks: Value | int,
+        buffers: Mapping[str, Buffer],
+        *arguments: Operand,
+    ) -> None:
         """Runs a program that is compiled apart, and once, so that this one stays small.
 
         `buffers` has this program's buffer for each input and output of that one.
         """
         given = [
-            buffers[buffer.name]
-            if buffer.role != "scratch"
-            else self._buffers.setdefault(
-                name := f"{buffer.name} {buffer.type} {buffer.size}", replace(buffer, name=name)
-            )
-            for buffer in program.buffers
+            self.scratch(own.type, own.size, f" {own}")
+            if own.role == "scratch"
+            else buffers[own.name]
+            for own in program.buffers
         ]
         assert all(a.type == b.type for a, b in zip(given, program.buffers, strict=True))
         assert not program.statistics
-        self._append("launch", "bool", self.alike(blocks, self.block)[:1], (program, given))
+        assert len(arguments) == program.arguments
+        self._append(
+            "launch", "bool", self.alike(self.block, blocks, *arguments)[1:], (program, given)
+        )
 
     def output(self, name: str, index: Value, value: Value) -> None:
         """Store a value if the launch asks for this output."""
@@ -361,7 +415,14 @@ class Builder:
     def finish(self) -> Program:
         body = _without_dead_code(self._bodies[0], set())
         buffers = list(self._buffers.values())
-        return Program(body, buffers, self._statistics, self.preamble, self._constants)
+        return Program(
+            body,
+            buffers,
+            self._statistics,
+            self.preamble,
+            self._constants,
+            arguments=self._arguments,
+        )
 
 
 _FOLDS: dict[str, Callable[..., Any]] = {

@@ -63,27 +63,35 @@ def _machine(processor: tuple[str, str], level: int = 2) -> Any:
 
 
 def _machine_code(text: str, processor: tuple[str, str], level: int) -> bytes:
+    """Level 3 also runs LLVM's passes, which take too long for any but small programs."""
     # A context of its own, since the global one never frees its constants.
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         machine = _machine(processor, level)
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        if level == 3:
+            tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+            tuning.loop_unrolling = tuning.loop_vectorization = False
+            passes = llvm.create_pass_builder(machine, tuning)
+            passes.getModulePassManager().run(module, passes)
         return bytes(machine.emit_object(module))
 
 
 class CpuKernel:
-    def __init__(self, program: Program, lanes: int, processor: tuple[str, str]) -> None:
+    def __init__(
+        self, program: Program, lanes: int, processor: tuple[str, str], is_shared: bool = False
+    ) -> None:
         self._buffers, self._statistic_count = program.buffers, len(program.statistics)
         self._lanes = lanes
         self._tables = {b.name: table(b.name) for b in self._buffers if b.name.startswith(TABLE)}
         text, launched = emit(program, lanes, processor[1])
-        self._launched = [_shared_kernel(other, lanes, processor) for other in launched]
+        self._launched = [_shared_kernel(other, lanes, processor, True) for other in launched]
         with _compiling:
             _initialize()
             for name in ("erfinv", "erfcinv"):
                 if f"@{name}(" in text:  # SciPy is slow to load
                     llvm.add_symbol(name, _scipy_address(name))
             # The text is all that this engine made of the request.
-            level = 0 if program.is_brief else 2
+            level = 3 if is_shared else 0 if program.is_brief else 2
             description = f"{llvm.llvm_version_info} {processor} {level} {text}"
             code = cached(description, lambda: _machine_code(text, processor, level))
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(processor))

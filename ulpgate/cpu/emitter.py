@@ -69,7 +69,9 @@ class _Emitter(Assembly):
             self.lines.insert(0, f"%passed = alloca [{widest} x ptr]")
             kind = f"[{len(self.launched)} x ptr]"
             self.declarations[LAUNCHED] = f"@{LAUNCHED} = dso_local global {kind} zeroinitializer"
-        head = f"define void @{ENTRY}(ptr %buffers, i64 %blocks, ptr %statistics) {ATTRIBUTES} {{"
+        more = "".join(f", i64 %argument{at}" for at in range(self.program.arguments))
+        parameters = f"ptr %buffers, i64 %blocks, ptr %statistics{more}"
+        head = f"define void @{ENTRY}({parameters}) {ATTRIBUTES} {{"
         return "\n".join([head, "entry:", *self.lines, "ret void\n}", *self.declarations.values()])
 
     def kind(self, type: Type, wide: bool) -> str:
@@ -115,8 +117,12 @@ class _Emitter(Assembly):
                 self.poke(value.attr, *(self.use(arg, True) for arg in value.args))
             elif value.op == "permute":
                 target, source, bits, indices = value.attr
-                starts = map(self.access, (target, source), value.args)
-                self.permute(*(pointer for _, _, pointer in starts), bits, indices)
+                to, start = map(self.access, (target, source), value.args)
+                self.permute(to[2], start[2], bits, indices)
+            elif value.op == "view":
+                self.pointers[value.attr] = self.host_pointer(value.args[0])
+            elif value.op in ("read", "write"):
+                self.scalar_access(value)
             elif value.op == "launch":
                 self.launch(value)
             elif value.op in ("count", "sum", "max"):
@@ -149,8 +155,24 @@ class _Emitter(Assembly):
             self.lines.append(f"store ptr {self.pointers[buffer]}, ptr {address}")
         slot = self.launched.setdefault(program, len(self.launched))
         entry = self.let(f"load ptr, ptr getelementptr (ptr, ptr @{LAUNCHED}, i64 {slot})")
-        blocks = self.use(value.args[0], False)
-        self.lines.append(f"call void {entry}(ptr %passed, i64 {blocks}, ptr null)")
+        blocks, *more = (f"i64 {self.use(arg, False)}" for arg in value.args)
+        self.lines.append(
+            f"call void {entry}({', '.join(['ptr %passed', blocks, 'ptr null', *more])})"
+        )
+
+    def host_pointer(self, address: Value) -> str:
+        return self.let(f"inttoptr i64 {self.use(address, False)} to ptr")
+
+    def scalar_access(self, value: Value) -> None:
+        kind, at = f"i{8 * value.attr}", f"ptr {self.host_pointer(value.args[0])}, align 1"
+        if value.op == "write":
+            text = self.use(value.args[1], False)
+            text = text if kind == "i64" else self.let(f"trunc i64 {text} to {kind}")
+            self.lines.append(f"store {kind} {text}, {at}")
+        else:
+            text = self.let(f"load {kind}, {at}")
+            is_narrow = value.attr < 4
+            self.names[value.number] = self.let(f"zext {kind} {text} to i32") if is_narrow else text
 
     def cycle(self, value: Value) -> None:
         self.close_branch(head := self.fresh())
@@ -244,6 +266,9 @@ class _Emitter(Assembly):
     def access(self, buffer: Buffer, index: Value) -> tuple[str, str, str]:
         """The element type in memory, its name in intrinsics, and the pointer or pointers."""
         element = "i8" if buffer.type == "bool" else _SCALARS[buffer.type]
+        if buffer.role == "local" and buffer not in self.pointers:
+            self.pointers[buffer] = f"%{buffer.name}"
+            self.lines.insert(0, f"%{buffer.name} = alloca {element}")
         wide = index.shape == Shape.VARYING
         offset = f"{self.kind('i64', wide)} {self.use(index, wide)}"
         pointer = self.let(f"getelementptr {element}, ptr {self.pointers[buffer]}, {offset}")
@@ -255,7 +280,9 @@ class _Emitter(Assembly):
     def store(self, value: Value) -> None:
         element, _, pointer = self.access(value.attr, value.args[0])
         if not value.args[0].shape:
-            self.lines.append(f"store {element} {self.use(value.args[1], False)}, ptr {pointer}")
+            text = self.use(value.args[1], False)
+            text = self.let(f"zext i1 {text} to i8") if value.type == "bool" else text
+            self.lines.append(f"store {element} {text}, ptr {pointer}")
             return
         # Buffers have a vector's slack at their end, so lanes that are off can be written back.
         kind, bits = self.vector(element), 8 if value.type == "bool" else _bits(value.type)
@@ -333,6 +360,10 @@ class _Emitter(Assembly):
             return self.load(value)
         if value.op == "peek":
             return self.peek(value.attr, self.use(value.args[0], True))
+        if value.op == "argument":
+            return f"%argument{value.attr}"
+        if value.op == "address":
+            return self.let(f"ptrtoint ptr {self.pointers[value.attr]} to i64")
         if value.op == "wanted":
             return self.let(f"icmp ne ptr {self.pointers[value.attr]}, null")
         first, wide = value.args[0], value.shape == Shape.VARYING

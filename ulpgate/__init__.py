@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from ulpgate.api import evaluate
     from ulpgate.gate import assert_safe
     from ulpgate.io.tensors import load_tensor
+    from ulpgate.programs.simulation import simulated_gpu
     from ulpgate.render.script import witness_script
     from ulpgate.scanning import scan
     from ulpgate.schema.errors import RequestError
@@ -23,6 +24,7 @@ _HOMES = {
     "evaluate": "api:evaluate",
     "load_tensor": "io.tensors:load_tensor",
     "scan": "scanning:scan",
+    "simulated_gpu": "programs.simulation:simulated_gpu",
     "witness_script": "render.script:witness_script",
 }
 __all__ = [
@@ -34,6 +36,7 @@ __all__ = [
     "evaluate",
     "load_tensor",
     "scan",
+    "simulated_gpu",
     "witness_script",
 ]
 

@@ -18,7 +18,7 @@ from ulpgate.judge import judge
 from ulpgate.plan.planner import Plan, make_plan
 from ulpgate.plan.resolution import on_backend
 from ulpgate.schema.errors import RequestError
-from ulpgate.schema.report import Report, Result, ResultWarning, Skipped, worst_first
+from ulpgate.schema.report import Report, Result, Skipped, worst_first
 from ulpgate.schema.request import read_request
 from ulpgate.sweep.launcher import Launcher
 
@@ -109,5 +109,4 @@ def execute(plan: Plan, launcher: Launcher, progress: Progress | None = None) ->
 def _warn_of(skipped: list[Skipped], result: Result) -> None:
     first, more = skipped[0], f", and {len(skipped) - 1} more" * (len(skipped) > 1)
     message = f"Not judged: {first.approximation} in {first.dtype} ({first.reason}){more}."
-    result.warnings.append(ResultWarning(code="skipped", message=message))
-    result.summary += f" {message}"
+    result.warn("skipped", message)

@@ -10,7 +10,7 @@ from ulpgate.approximations.numbers.formats import format_named
 from ulpgate.schema.fields import Arch, StrictModel, folded
 from ulpgate.schema.implementation import function_name
 from ulpgate.schema.numbers import Number
-from ulpgate.schema.report import Envelope, FailOn, ResultWarning, Severity, Verdict
+from ulpgate.schema.report import Envelope, FailOn, Grade, ResultWarning, Severity, Verdict
 from ulpgate.schema.request import Range, Seed
 
 MAX_TRIALS = 100_000
@@ -156,3 +156,7 @@ class ComparisonReport(Envelope):
     outputs: list[Output] = []
     witnesses: list[TrialWitness] = Field(default=[], description="Worst first.")
     trial_results: list[TrialResult] = []
+
+    def grades(self) -> list[Grade]:
+        codes = [warning.code for warning in self.warnings]
+        return [Grade(self.verdict, self.severity, codes, is_partial=self.stopped_early)]

@@ -62,7 +62,8 @@ FormatNames = Annotated[list[FormatName], BeforeValidator(_as_list), _ONE_OR_MAN
 
 
 class StrictModel(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    # Only text with a constraint is checked for lone surrogates.
+    model_config = ConfigDict(extra="forbid", frozen=True, str_min_length=0)
 
     @model_validator(mode="before")
     @classmethod

@@ -172,6 +172,9 @@ class Request(StrictModel):
     points: dict[str, Points] | None = Field(
         default=None, description="Variable to values or rows, paired by position."
     )
+    origins: dict[str, Annotated[str, Field(max_length=1000)]] | None = Field(
+        default=None, description="Variable to the file and tensor that its points came from."
+    )
     precondition: str | None = Field(
         default=None, description="A formula; inputs where it is false are left out."
     )
@@ -196,8 +199,8 @@ class Request(StrictModel):
     stop_early: bool = Field(
         default=False, description="Try hard inputs first, and stop at a regression that fails."
     )
-    backend: Annotated[Literal["auto", "cpu", "gpu"], BeforeValidator(folded)] = Field(
-        default="auto", description="Where to run."
+    backend: Annotated[Literal["auto", "cpu", "gpu", "simulator"], BeforeValidator(folded)] = Field(
+        default="auto", description="`simulator` runs on the CPU the kernels that `gpu` would."
     )
     arch: Arch = Field(default="sm_90", description="The simulated device.")
 
@@ -226,6 +229,8 @@ def first_error(errors: Any) -> RequestError:
         return RequestError(".".join([*path, cause.field]), cause.cause, cause.position)
     if error["type"] == "model_type" and not path:
         cause = "expected an object of fields"
+    if error["type"] == "string_unicode":
+        cause = "it holds a lone surrogate, which is not text"
     if error["type"] == "dict_type" and path[-1:] in (["ranges"], ["points"]):
         cause = 'expected each variable by name, as in {"x": [1, 2]}'
     return RequestError(".".join(path) or "request", str(cause))

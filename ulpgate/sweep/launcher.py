@@ -32,8 +32,11 @@ _choosing = threading.Lock()  # so that jobs which start together share one self
 
 @cache
 def backend_named(name: str) -> Backend:
-    """`cpu` or `gpu`. Raises `BackendError` if the GPU is missing or fails its self-check."""
-    if name == "cpu":
+    """Raises `BackendError` if the GPU is missing or fails its self-check.
+
+    For `simulator`, each side brings its own simulated kernel, and the CPU scores the results.
+    """
+    if name != "gpu":
         return CpuBackend()
     devices = find_devices()
     for device in devices:
@@ -44,7 +47,7 @@ def backend_named(name: str) -> Backend:
 def _chosen(name: str) -> tuple[Backend, dict[str, str]]:
     """`auto` passes over a GPU that is missing, and says so, but never one that is broken."""
     try:
-        with nullcontext() if name == "cpu" else _choosing:
+        with _choosing if name in ("auto", "gpu") else nullcontext():
             return backend_named("gpu" if name == "auto" else name), {}
     except MissingError as error:
         if name == "auto":
@@ -104,7 +107,8 @@ def _trace(name: str, graph: Graph, inputs: dict[str, Array]) -> list[Array]:
 @default_environment()
 def _facts(name: str) -> tuple[str, int, int, dict[str, str]]:
     backend, remarks = _chosen(name)
-    return backend.name, backend.workers, backend.shard_inputs, backend.describe() | remarks
+    name = backend.name if name == "auto" else name
+    return name, backend.workers, backend.shard_inputs, backend.describe() | remarks
 
 
 class Launcher:

@@ -1,0 +1,1 @@
+"""C and C++, compiled by the host's compiler."""

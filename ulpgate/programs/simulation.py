@@ -1,0 +1,69 @@
+"""Puts the simulated device in the place of a real one, for the libraries that launch kernels."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+
+from pydantic import TypeAdapter, ValidationError
+
+from ulpgate.programs.device import SimulatedGpu, in_force
+from ulpgate.schema.errors import RequestError
+from ulpgate.schema.fields import Arch
+
+
+def arch_number(arch: str | int) -> int:
+    try:
+        return int(TypeAdapter(Arch).validate_python(arch).removeprefix("sm_"))
+    except ValidationError as error:
+        raise RequestError("arch", error.errors()[0]["msg"]) from None
+
+
+@contextmanager
+def simulated_gpu(arch: str | int = "sm_90") -> Iterator[SimulatedGpu]:
+    """Inside, PyTorch reports one CUDA device, and each Triton or CUDA launch is simulated.
+
+    The device's tensors live on the host, and PyTorch's own operators run their CPU kernels. A
+    kernel's fault, such as a race, is raised with its source line.
+    """
+    gpu = SimulatedGpu(arch_number(arch))
+    if _is_installed("torch"):
+        import_module("torch")
+    with entered(gpu):
+        yield gpu
+
+
+@contextmanager
+def entered(gpu: SimulatedGpu, passes_for_device: bool = True) -> Iterator[None]:
+    """Without `passes_for_device` PyTorch shows no device, and launches are still simulated."""
+    with ExitStack() as stack:
+        stack.callback(in_force.reset, in_force.set(gpu))
+        if "torch" in sys.modules:
+            from ulpgate.programs.torch.host_tensors import host_tensors
+
+            stack.enter_context(host_tensors(passes_for_device))
+            if _is_installed("triton"):  # a wrapper may import it only when it is called
+                from ulpgate.programs.triton.driver import SIMULATED_DRIVER
+
+                stack.enter_context(SIMULATED_DRIVER.applied())
+        yield
+
+
+@contextmanager
+def judged_on(gpu: SimulatedGpu, passes_for_device: bool = True) -> Iterator[None]:
+    """`entered`, and a fault is raised at the end even if the code inside has caught it."""
+    try:
+        with entered(gpu, passes_for_device):
+            yield
+    except Exception:
+        if not gpu.faults:
+            raise
+    if gpu.faults:
+        raise gpu.faults[0]
+
+
+@cache
+def _is_installed(library: str) -> bool:
+    return find_spec(library) is not None

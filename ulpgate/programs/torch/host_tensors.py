@@ -1,0 +1,235 @@
+"""Host tensors that pass for a CUDA device's.
+
+A storage is marked with the place that it would have on a real machine, so that `.cuda()` copies
+exactly when it would there. One that was made out of sight, as before entering or by an extension,
+has no mark, and passes for the device's.
+"""
+
+import ctypes
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.overrides import TorchFunctionMode
+from torch.utils import _device
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ulpgate.programs.device import current_device
+from ulpgate.programs.patches import Patches, instead
+from ulpgate.programs.torch.cuda_queries import (
+    ANSWERING,
+    DEVICE,
+    is_pretending,
+    is_told_of_a_device,
+)
+
+Tensor = torch.Tensor
+_UNINITIALIZED = {
+    torch.empty, torch.empty_like, torch.empty_strided, torch.empty_permuted, Tensor.new_empty,
+    Tensor.new_empty_strided,
+}  # fmt: skip
+_MOVES = {Tensor.cuda: "cuda", Tensor.cpu: "cpu"}
+_KERNELS_FOR_CUDA = ("CUDA", "CompositeExplicitAutograd")
+_places: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+
+
+def _storage(tensor: Any) -> Any:
+    with torch._C.DisableTorchFunction(), suppress(RuntimeError):  # a sparse one has none
+        return tensor.untyped_storage()
+
+
+def _place_of(tensor: Any) -> str | None:
+    return None if (storage := _storage(tensor)) is None else _places.get(storage)
+
+
+def mark(given: Any, place: str = "cuda") -> None:
+    for tensor in _tensors([given]):
+        if (storage := _storage(tensor)) is not None:
+            _places[storage] = place
+
+
+def _tensors(values: Any) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
+            yield from _tensors(value)
+
+
+def _place_named(given: Any) -> str | None:
+    if isinstance(given, Tensor):
+        return _place_of(given) or "cuda"
+    if type(given) is int:
+        return "cuda"
+    name = str(given).partition(":")[0] if isinstance(given, str | torch.device) else None
+    return name if name in ("cpu", "cuda") else None
+
+
+class _HostTensors(TorchFunctionMode):  # type: ignore[misc]
+    """Keeps tensors on the host. Uninitialized ones are filled, so that it shows."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), keywords: Any = None
+    ) -> Any:
+        keywords = keywords or {}
+        if torch.compiler.is_compiling():
+            return function(*args, **keywords)
+        if not is_pretending.get():
+            result = function(*args, **keywords)
+        elif function in _MOVES or function is Tensor.to:
+            return _moved(function, args, keywords)
+        else:
+            result = _placed(function, args, keywords)
+        if (
+            function in _UNINITIALIZED
+            and result.is_cpu
+            and (storage := _storage(result)) is not None
+        ):
+            ctypes.memset(storage.data_ptr(), current_device().filler, storage.nbytes())
+        return result
+
+
+def _moved(function: Any, args: Any, keywords: dict[str, Any]) -> Any:
+    tensor, *rest = args
+    named = keywords.get("device", next(iter(rest), None))
+    if not (place := _MOVES.get(function) or _place_named(named)):
+        return _placed(function, args, keywords)
+    if function in _MOVES:
+        moved = tensor.to(memory_format=keywords.get("memory_format", torch.preserve_format))
+    elif "device" in keywords:
+        moved = tensor.to(*rest, **keywords | {"device": "cpu"})
+    else:
+        moved = tensor.to(named if isinstance(named, Tensor) else "cpu", *rest[1:], **keywords)
+    if _storage(moved) is _storage(tensor) and _place_of(tensor) != place:
+        moved = moved.clone()
+    mark(moved, place)
+    return moved
+
+
+def _placed(function: Any, args: Any, keywords: dict[str, Any]) -> Any:
+    """Calls it on the host, and marks where its results would be."""
+    if function is torch.device or getattr(function, "__name__", "") == "_parse_to":
+        return function(*args, **keywords)
+    named = keywords.get("device")
+    if named is None and _device.CURRENT_DEVICE and function in _device._device_constructors():
+        named = _device.CURRENT_DEVICE
+    if place := _place_named(named):
+        keywords = keywords | {"device": "cpu"}
+    elif named is None:
+        places = set(map(_place_of, _tensors((*args, *keywords.values()))))
+        place = "cuda" if "cuda" in places else None if None in places else "cpu"
+    if keywords.get("pin_memory"):
+        keywords = keywords | {"pin_memory": False}
+    is_operator = isinstance(function, OpOverload | OpOverloadPacket)
+    if is_operator and not str(function).startswith(("aten.", "prims.", "profiler.")):
+        result = _custom_operator(function, args, keywords)
+    else:
+        result = function(*args, **keywords)
+    for tensor in _tensors([result]) if place else ():
+        if (storage := _storage(tensor)) is not None and place:
+            _places.setdefault(storage, place)
+    return result
+
+
+def _has_kernel(operator: OpOverload, *keys: str) -> bool:
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key) for key in keys)
+
+
+def _custom_operator(function: Any, args: Any, keywords: dict[str, Any]) -> Any:
+    """PyTorch would call its kernel for the CPU, and with no function mode in force."""
+    operator = function if isinstance(function, OpOverload) else getattr(function, "default", None)
+    is_composite = operator and _has_kernel(operator, "CompositeImplicitAutograd")
+    if operator and is_composite and not _has_kernel(operator, "CUDA"):
+        return _on_cuda(operator, args, keywords)
+    with _CudaKernels():
+        return function(*args, **keywords)
+
+
+class _CudaKernels(TorchDispatchMode):  # type: ignore[misc]
+    """It acts below autograd, so an operator keeps the derivative that is registered for it."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or else PyTorch imports its compiler, which takes seconds
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), keywords: Any = None
+    ) -> Any:
+        if operator.namespace in ("aten", "prims") or not _has_kernel(operator, *_KERNELS_FOR_CUDA):
+            return operator(*args, **keywords or {})
+        return _on_cuda(operator, args, keywords or {})
+
+
+def _on_cuda(operator: OpOverload, args: Any, keywords: dict[str, Any]) -> Any:
+    with torch._C._EnableTorchFunction(), _HostTensors():
+        return operator.redispatch(DispatchKeySet(DispatchKey.CUDA), *args, **keywords)
+
+
+def _passes_for_device(tensor: Any) -> bool:
+    is_told = is_told_of_a_device(sys._getframe(2))
+    return is_told and tensor.is_cpu and _place_of(tensor) != "cpu"
+
+
+def _query(name: str, answer: Any) -> tuple[Any, str, Any]:
+    truth = getattr(Tensor, name)
+    ask = truth if callable(truth) else truth.__get__
+
+    def query(tensor: Any) -> Any:
+        if _passes_for_device(tensor):
+            return answer
+        with torch._C.DisableTorchFunction() if type(tensor) is Tensor else ExitStack():
+            return ask(tensor)
+
+    return Tensor, name, query if callable(truth) else property(query)
+
+
+def _backward(original: Any, *args: Any, **keywords: Any) -> Any:
+    with _HostTensors():  # `backward` is itself a function that leaves the mode
+        return original(*args, **keywords)
+
+
+def _autocast(
+    original: Any, self: Any, device_type: str, dtype: Any = None, *args: Any, **keywords: Any
+) -> None:
+    if device_type == "cuda":
+        device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
+    original(self, device_type, dtype, *args, **keywords)
+
+
+class _Generators(type):
+    def __call__(cls, device: Any = "cpu") -> Any:
+        return torch._C.Generator("cpu" if is_pretending.get() else device)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, torch._C.Generator)
+
+
+_PATCHES = Patches(
+    *ANSWERING,
+    _query("is_cuda", True),
+    _query("is_cpu", False),
+    _query("device", DEVICE),
+    _query("get_device", 0),
+    instead(
+        Tensor, "pin_memory", lambda original, tensor, device=None: tensor.clone(), is_pretending
+    ),
+    instead(Tensor, "record_stream", lambda original, tensor, stream: None, is_pretending),
+    instead(torch.autograd, "_engine_run_backward", _backward, is_pretending),
+    instead(torch.autocast, "__init__", _autocast, is_pretending),
+    (torch, "Generator", _Generators("Generator", (), {})),
+)
+
+
+@contextmanager
+def host_tensors(pass_for_device: bool) -> Iterator[None]:
+    token = is_pretending.set(pass_for_device)
+    try:
+        with _PATCHES.applied(), _HostTensors():
+            yield
+    finally:
+        is_pretending.reset(token)

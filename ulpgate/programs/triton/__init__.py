@@ -1,0 +1,1 @@
+"""Triton on the simulated device. Importing a module imports Triton."""

@@ -52,7 +52,7 @@ class Step:
     builder: Builder
     fetch: Callable[[Operand, str], Value]  # as a register would hold it
     choice: Callable[[str], Value]  # of this run, in something that PTX leaves open
-    fail: Callable[[Value, str], None] | None = None  # a fault, in threads where a test holds
+    fail: Callable[[Value, str], None] = lambda test, cause: None  # a fault, where a test holds
 
     @property
     def opcode(self) -> str:

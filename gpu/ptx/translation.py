@@ -266,7 +266,12 @@ class _Translation:
         builder.store(self._position, threads.index, following)
 
     def _step(self, threads: Threads, made: Instruction) -> Step:
-        return Step(made, self.builder, threads.fetch, self.machine.setting)
+        def fail(test: Value, text: str) -> None:
+            if made.guard:
+                test &= as_type(threads.fetch(made.guard, "pred"), "pred")
+            threads.fail(test, Site("other", made.location, text))
+
+        return Step(made, self.builder, threads.fetch, self.machine.setting, fail)
 
     def _perform(self, threads: Threads, made: Instruction) -> list[Value]:
         """Gives the values for the log."""

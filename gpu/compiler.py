@@ -4,10 +4,14 @@ CuPy's `RawKernel` could not serve: it always adds `-ftz=true`.
 """
 
 import json
+import os
 import subprocess
 import sys
+import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from pathlib import Path
 
 from ulpgate.approximations.codegen.backend import BackendError
 from ulpgate.gpu import nvrtc
@@ -17,6 +21,11 @@ from ulpgate.gpu import nvrtc
 OPTIONS = ("--std=c++17", "--ftz=false", "--fmad=true", "--prec-div=true", "--prec-sqrt=true")
 COMPILE_SECONDS = 30
 SIMULATED_ARCHITECTURE = 90
+# The shell kills its whole process group when its input closes, as it also does if we are killed.
+_SUPERVISED = (
+    'exec 3<&0; (read _ <&3; kill -s KILL 0) & "$@" </dev/null; code=$?; kill $!; '
+    "wait 2>/dev/null; exit $code"
+)
 
 
 class MissingError(BackendError):
@@ -24,7 +33,11 @@ class MissingError(BackendError):
 
 
 class CompileError(BackendError):
-    """The message is NVRTC's log."""
+    """The message is the compiler's log."""
+
+
+class OverrunError(BackendError):
+    """A compiler was stopped at its time limit."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,7 @@ class Compiled:
     cubin: bytes  # empty where only PTX was asked for
     ptx: str
     entry: str = ""
+    compiler: str = ""  # its name and version
 
 
 @cache
@@ -80,7 +94,8 @@ def _arguments(source: str, target: str, options: tuple[str, ...], kernel: str) 
 def _compiled(answer: dict[str, str]) -> Compiled:
     if "log" in answer:
         raise CompileError(answer["log"])
-    return Compiled(bytes.fromhex(answer["cubin"]), answer["ptx"], answer["entry"])
+    compiler = f"NVRTC {toolkit().version}"
+    return Compiled(bytes.fromhex(answer["cubin"]), answer["ptx"], answer["entry"], compiler)
 
 
 @lru_cache(maxsize=128)
@@ -93,14 +108,27 @@ def compile_source(source: str, target: str) -> Compiled:
 @lru_cache(maxsize=32)
 def compile_apart(source: str, target: str, options: tuple[str, ...], kernel: str) -> Compiled:
     """In a process of its own, since a user's source may crash or stall the compiler."""
-    try:
-        run = subprocess.run(
-            [sys.executable, "-I", "-S", nvrtc.__file__],
-            input=json.dumps(_arguments(source, target, options, kernel)),
-            capture_output=True, text=True, errors="replace", timeout=COMPILE_SECONDS, check=False,
-        )  # fmt: skip
-    except subprocess.TimeoutExpired:
-        raise CompileError(f"compiling took more than {COMPILE_SECONDS} seconds") from None
-    if run.returncode:
-        raise CompileError(f"the compiler crashed: {run.stderr.strip()[-300:]}")
-    return _compiled(json.loads(run.stdout))
+    with tempfile.TemporaryDirectory() as folder:
+        exchange = Path(folder, "exchange.json")
+        exchange.write_text(json.dumps(_arguments(source, target, options, kernel)))
+        command = [sys.executable, "-I", "-S", nvrtc.__file__, str(exchange)]
+        code, log = run_compiler(command, Path(folder), COMPILE_SECONDS)
+        if code:
+            raise CompileError(f"the compiler crashed: {log.strip()[-300:]}")
+        return _compiled(json.loads(exchange.read_text()))
+
+
+def run_compiler(command: Sequence[str], folder: Path, seconds: float) -> tuple[int, str]:
+    """Its exit code and its output. It works in `folder`, and none of its processes outlive it."""
+    with tempfile.TemporaryFile() as log:
+        with subprocess.Popen(
+            ["/bin/sh", "-c", _SUPERVISED, "sh", *command],
+            stdin=subprocess.PIPE, stdout=log, stderr=log, cwd=folder, start_new_session=True,
+            env=os.environ | {"LC_ALL": "C", "TMPDIR": str(folder)},
+        ) as child:  # fmt: skip
+            try:
+                code = child.wait(seconds)
+            except subprocess.TimeoutExpired:
+                raise OverrunError(f"compiling took more than {seconds} seconds") from None
+        log.seek(0)
+        return code, log.read().decode(errors="replace")

@@ -1,6 +1,6 @@
 """NVRTC through ctypes. It imports nothing of ours, so that as a script it starts at once.
 
-The script reads `compile_program`'s arguments as JSON, and writes its answer as JSON.
+The script reads `compile_program`'s arguments from a JSON file, and writes its answer there.
 """
 
 import ctypes
@@ -61,4 +61,5 @@ def compile_program(path: str, source: str, options: list[str], kernel: str) -> 
 
 
 if __name__ == "__main__":
-    json.dump(compile_program(*json.load(sys.stdin)), sys.stdout)
+    exchange = Path(sys.argv[1])
+    exchange.write_text(json.dumps(compile_program(*json.loads(exchange.read_text()))))

@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 
 from ulpgate.cpu.backend import CpuBackend
-from ulpgate.gpu import compiler, device, user_source
+from ulpgate.gpu import compiler, device
 from ulpgate.gpu.ptx.kernel import Call, Pointer
 from ulpgate.gpu.simulated import SimulatedDevice
+from ulpgate.programs.cuda import source as user_source
 from ulpgate.sweep import launcher as backends
 
 _SIMULATOR = SimulatedDevice(CpuBackend())

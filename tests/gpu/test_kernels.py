@@ -8,7 +8,8 @@ import pytest
 
 import ulpgate
 from tests.gpu.formulas import cases, plan_of
-from ulpgate.gpu import compiler, user_source
+from ulpgate.gpu import compiler
+from ulpgate.programs.cuda import source as user_source
 from ulpgate.schema.errors import RequestError
 
 SOURCE = Path(__file__).with_name("samples.cu").read_text()

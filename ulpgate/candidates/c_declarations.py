@@ -8,15 +8,11 @@ import numpy as np
 
 from ulpgate.approximations.errors import FormulaError
 from ulpgate.approximations.numbers.formats import numpy_type
+from ulpgate.programs.scanner import ATTRIBUTE, PREFERRED, definitions, function_to_judge
 
 SOURCE_NAME = "candidate.c"
 RENAMED_MAIN = "ulpgate_unused_main"
-_PREFERRED = "candidate"
 _LINE_MARKER = re.compile(r'^# (\d+) "(.*)".*\n', re.MULTILINE)
-_TEXT = re.compile(r"""(?m)"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|^#.*""")
-_ATTRIBUTE = re.compile(r"__attribute__\s*\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)|\[\[.*?\]\]")
-_HEAD = re.compile(r"\b(\w+)\s*\(([^()]*)\)\s*(?:noexcept\s*)?$")
-_SCOPE = re.compile(r"\b(?:extern|namespace\s*([\w:]*))\s*$")
 _QUALIFIER = re.compile(r"_*(const|constexpr|volatile|register|restrict|static|inline|extern)_*")
 # The first of these words that a type has decides it. The rest are NumPy's names for C's types.
 _ELEMENTS = {
@@ -53,77 +49,47 @@ class Function:
 
 def find_function(preprocessed: str) -> Function:
     """The one named `candidate`, or else the only one that no other calls, `static` ones aside."""
-    heads, called = _definitions(_own_lines(preprocessed))
-    if not heads:
+    callers = [one for one in definitions(_own_lines(preprocessed)) if one.name != RENAMED_MAIN]
+    eligible = [
+        one
+        for one in callers
+        if one.name and not re.search(r"\b(template|constructor)\b", one.specifiers)
+    ]
+    if not eligible:
         raise FormulaError(
             "the source defines no function, or only templates; "
             "write one such as `float f(float x) { ... }`"
         )
-    uncalled = [name for name in heads if name.rpartition(":")[2] not in called]
-    exported = [name for name in uncalled if "static" not in heads[name][0][0].split()]
-    names = [_PREFERRED] if _PREFERRED in heads else exported or uncalled
-    if len(names) != 1:
-        choices = " or ".join(f"'{name}'" for name in (names or list(heads))[:5])
-        raise FormulaError(f"the function to judge could be {choices}; name it `{_PREFERRED}`")
-    (returns, listed, line), *overloads = heads[names[0]]
-    typedefs = _typedefs(preprocessed)
+    chosen, *overloads = function_to_judge(eligible, callers)
+    name, typedefs = chosen.scope + chosen.name, _typedefs(preprocessed)
     try:
         if overloads:
-            raise ValueError(f"it is overloaded; call one from a function named `{_PREFERRED}`")
-        parameters = [
-            _declared(text, typedefs)
-            for text in listed.split(",")
-            if text.strip() not in ("", "void")
-        ]
-        result = _declared(f"{returns} result", typedefs)
+            raise ValueError(f"it is overloaded; call one from a function named `{PREFERRED}`")
+        parameters = [_declared(text, typedefs) for text in chosen.parameters]
+        result = _declared(f"{ATTRIBUTE.sub(' ', chosen.specifiers)} result", typedefs)
         if result.is_pointer or any(parameter.element is None for parameter in parameters):
             raise ValueError("a pointer must be a parameter, and have a type")
     except ValueError as error:
-        raise FormulaError(f"`{names[0]}` cannot be called: {error}", (line, 1)) from None
-    return Function(names[0], tuple(parameters), result, tuple(heads))
+        raise FormulaError(f"`{name}` cannot be called: {error}", (chosen.position[0], 1)) from None
+    neighbours = dict.fromkeys(one.scope + one.name for one in eligible)
+    return Function(name, tuple(parameters), result, tuple(neighbours))
 
 
 def _own_lines(preprocessed: str) -> str:
-    """The user's code without its headers or strings, each line at its own number."""
+    """The user's code without its headers, each line at its own number."""
     lines: dict[int, str] = {}
     _, *parts = _LINE_MARKER.split(preprocessed)
     for first, file, text in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
         for number, line in enumerate(text.splitlines() if file == SOURCE_NAME else (), int(first)):
             lines[number] = lines.get(number, "") + line
-    code = "\n".join(lines.get(number + 1, "") for number in range(max(lines, default=0)))
-    return _TEXT.sub(" ", code)
-
-
-def _definitions(code: str) -> tuple[dict[str, list[tuple[str, str, int]]], set[str]]:
-    """Each function's result, parameters and line, and the names that functions call."""
-    heads, called = dict[str, list[tuple[str, str, int]]](), set[str]()
-    scopes: list[str] = []
-    depth, start, current = 0, 0, ""
-    for mark in re.finditer(r"[{};]", code):
-        text, start = code[start : mark.start()], mark.end()
-        if depth:
-            if current != RENAMED_MAIN:
-                called |= set(re.findall(r"\b(\w+)\s*(?:<[^<>()]*>)?\(", text)) - {current}
-            depth += {"{": 1, "}": -1, ";": 0}[mark[0]]
-        elif mark[0] == "}":
-            scopes = scopes[:-1]
-        elif mark[0] == "{" and (scope := _SCOPE.search(text)):
-            scopes.append(scope[1] or "")
-        elif mark[0] == "{":
-            head = _HEAD.search(_ATTRIBUTE.sub(" ", text))
-            depth, current = 1, head[1] if head else ""
-            if head and not re.search(rf"\b(template|constructor|{RENAMED_MAIN})\b", text):
-                line = code.count("\n", 0, mark.start()) - head.string.count("\n", head.start()) + 1
-                name = "::".join([*filter(None, scopes), current])
-                heads.setdefault(name, []).append((head.string[: head.start()], head[2], line))
-    return heads, called
+    return "\n".join(lines.get(number + 1, "") for number in range(max(lines, default=0)))
 
 
 def _typedefs(preprocessed: str) -> dict[str, str]:
     """What each name stands for. A vector's definition gains the word `vector`."""
     found = {}
     for text in re.findall(r"\btypedef\s([^;{}]*);", _LINE_MARKER.sub("", preprocessed)):
-        *words, name = re.findall(r"\w+|[*\[]", _ATTRIBUTE.sub(" ", text))
+        *words, name = re.findall(r"\w+|[*\[]", ATTRIBUTE.sub(" ", text))
         found[name] = " ".join(words) + (" vector" if re.search("vector_(size|type)", text) else "")
     return found
 
@@ -141,7 +107,7 @@ def _declared(text: str, typedefs: dict[str, str]) -> Declared:
     if (kind is None and resolved != "void") or stars > 1 or re.search(r"\*|omplex", resolved):
         raise ValueError(
             f"`{' '.join(text.split())}` is not a number, a SIMD vector or a pointer to numbers; "
-            f"wrap the function in one named `{_PREFERRED}`"
+            f"wrap the function in one named `{PREFERRED}`"
         )
     prefix = "u" if "unsigned" in resolved.split() else ""
     element = np.dtype(numpy_type(prefix + kind)) if kind else None

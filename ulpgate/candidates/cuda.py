@@ -20,7 +20,6 @@ from ulpgate.candidates.formula import Formula
 from ulpgate.candidates.launch import RESULT, SCRATCH, Binding, last_store
 from ulpgate.candidates.simulation import KernelCandidate, simulate, simulator_for
 from ulpgate.cpu.backend import CpuBackend
-from ulpgate.gpu import user_source
 from ulpgate.gpu.backend import GpuBackend
 from ulpgate.gpu.compiler import SIMULATED_ARCHITECTURE, Compiled, compile_source, toolkit
 from ulpgate.gpu.ptx.blame import Tracker
@@ -37,6 +36,8 @@ from ulpgate.gpu.ptx.parser import Module, parse
 from ulpgate.gpu.ptx.simulator import Outcome, Simulator, check_call
 from ulpgate.gpu.simulated import SimulatedDevice
 from ulpgate.gpu.standalone import Subject, standalone_kernel
+from ulpgate.programs.cuda import source as user_source
+from ulpgate.programs.cuda.signatures import declared_types
 from ulpgate.reference.pointwise import Inputs
 from ulpgate.schema.implementation import Implementation, Launch
 from ulpgate.schema.request import Request
@@ -51,7 +52,7 @@ _SOURCE_OPTIONS = {"cuda", "launch", "flags", "compute", "contract", "saturate",
 
 @lru_cache(maxsize=32)
 def _parsed(ptx: str, is_compiled: bool) -> Module:
-    return parse(ptx, (lambda file: file.endswith(user_source.FILE)) if is_compiled else None)
+    return parse(ptx, user_source.is_users if is_compiled else None)
 
 
 @lru_cache(maxsize=32)
@@ -114,7 +115,7 @@ class _OneKernel(KernelCandidate):
             self._calibrate()
 
     def _bind(self, built: _Built, kernel: Kernel) -> None:
-        types = user_source.declared_types(built.module)
+        types = declared_types(built.module)
         self._binding = Binding(
             kernel, built.names, types, built.launch, self._case, built.scratch_bytes
         )

@@ -15,8 +15,8 @@ from ulpgate.approximations.errors import FormulaError, suggestion
 from ulpgate.approximations.numbers.formats import Array, find_format, numpy_type
 from ulpgate.gpu.ptx.kernel import Call, Kernel, Location, Parameter, Pointer
 from ulpgate.gpu.ptx.memory import may_update
-from ulpgate.gpu.user_source import DeclaredType
 from ulpgate.inputs.points import shared_rows
+from ulpgate.programs.cuda.signatures import DeclaredType
 from ulpgate.schema.implementation import Launch
 from ulpgate.schema.numbers import read_number
 from ulpgate.sweep.blocks import Columns, size_of

@@ -1,0 +1,1 @@
+"""CUDA source: pasted, as files where they stand, and as PyTorch extensions."""

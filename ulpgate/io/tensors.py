@@ -1,6 +1,8 @@
 """Tensor files: .npy, .npz and .safetensors, memory-mapped. No pickle is ever loaded."""
 
+import io
 import json
+import lzma
 import math
 import os
 import shutil
@@ -22,6 +24,7 @@ from ulpgate.schema.arrays import check_real
 
 MAX_BYTES = 16 << 30  # of one tensor, unpacked
 _MAX_HEADER = 100_000_000  # the safetensors format's own limit
+_CHUNK = 1 << 20
 _NEVER_PICKLES = "pickles are never loaded; save plain numbers, as .safetensors or .npy"
 _SAFETENSORS_TYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16",
@@ -138,12 +141,18 @@ class _Reader:
         try:
             is_first = headers.read_magic(file) == (1, 0)
             read = headers.read_array_header_1_0 if is_first else headers.read_array_header_2_0
-            shape, fortran, dtype = read(file)
+            length = file.read(2 if is_first else 4)
+            header = file.read(min(int.from_bytes(length, "little"), _CHUNK))
+            # np.save calls e5m2 a float of one byte, which NumPy itself cannot read back.
+            readable = header.replace(b"'descr': '<f1'", b"'descr': '|u1'")
+            shape, fortran, dtype = read(io.BytesIO(length + readable))
         except (ValueError, TypeError, SyntaxError, TokenError, RecursionError) as error:
             cause = str(error).partition("\n")[0][:200]
             raise ValueError(f"the header is truncated or damaged ({cause})") from None
         if dtype.hasobject:
             raise ValueError(f"it holds Python objects, and {_NEVER_PICKLES}")
+        if readable != header:
+            dtype = np.dtype(numpy_type("float8_e5m2"))
         # np.save has no name for bf16, and writes it as two bytes of no type.
         if dtype == np.dtype("V2"):
             dtype = np.dtype(numpy_type("bfloat16"))
@@ -156,9 +165,14 @@ class _Reader:
             with zipfile.ZipFile(self.file) as archive:
                 if any(name.endswith(".pkl") for name in archive.namelist()):
                     raise ValueError(f"this is a PyTorch checkpoint, and {_NEVER_PICKLES}")
+                # The directory has no checksum, and a damaged name or length would hide a tensor.
+                for member in archive.infolist():
+                    archive.open(member).close()
+                    if b"PK\x01\x02" in member.extra + member.comment:
+                        raise zipfile.BadZipFile("an entry of its directory runs into the next")
                 names = [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
                 return {name: self.member(archive, f"{name}.npy") for name in self.choose(names)}
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError) as error:
             raise ValueError(f"the archive is truncated or damaged ({error})") from None
 
     def member(self, archive: zipfile.ZipFile, name: str) -> Array:
@@ -166,10 +180,12 @@ class _Reader:
         self.check_size(member.file_size)
         with archive.open(member) as packed:
             if member.compress_type == zipfile.ZIP_STORED:
+                while packed.read(_CHUNK):  # zipfile checks the CRC at the member's end
+                    pass
                 return self.stored(member)
             # Unpacked to disk, so that it is mapped like the rest and memory stays small.
             with tempfile.TemporaryFile() as unpacked:
-                shutil.copyfileobj(packed, unpacked, 1 << 20)
+                shutil.copyfileobj(packed, unpacked, _CHUNK)
                 end = unpacked.tell()
                 unpacked.seek(0)
                 return self.npy(unpacked, end)

@@ -47,6 +47,39 @@ def test_every_truncation_is_reported(tmp_path, name):
             load_tensor(path)
 
 
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_no_flipped_bit_of_an_archive_changes_a_value(tmp_path, save):
+    path, tensors = tmp_path / "x.npz", {"x": np.float32([1000, 2]), "y": np.float32([3])}
+    save(path, **tensors)
+    whole = int.from_bytes(path.read_bytes(), "little")
+    size, refused = path.stat().st_size, 0
+    for bit in range(8 * size):
+        path.write_bytes((whole ^ 1 << bit).to_bytes(size, "little"))
+        try:
+            loaded = load_tensors(path)
+        except ValueError:
+            refused += 1
+        else:
+            np.testing.assert_equal(loaded, tensors)
+    assert refused > 4 * size
+
+
+def test_damage_far_into_a_stored_member_is_reported(tmp_path):
+    path = written(tmp_path, "x.npz", np.full(1 << 20, 1000, np.float32))
+    damaged = bytearray(path.read_bytes())
+    damaged[3 << 20] ^= 4
+    path.write_bytes(damaged)
+    with pytest.raises(ValueError, match=r"x\.npz: .*damaged .*Bad CRC-32"):
+        load_tensor(path)
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_e5m2_is_read_as_it_was_saved(tmp_path, name):
+    values = np.array([57344, -0.75, 2**-16], ml_dtypes.float8_e5m2)
+    loaded = load_tensor(written(tmp_path, name, values))
+    assert (loaded.dtype, loaded.tolist()) == (values.dtype, [57344, -0.75, 2**-16])
+
+
 @pytest.mark.parametrize("name", WRITERS)
 def test_empty_and_oversized_tensors_are_refused(tmp_path, name):
     with pytest.raises(ValueError, match="too large"):

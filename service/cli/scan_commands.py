@@ -8,9 +8,9 @@ from typer import Argument, Option
 
 from ulpgate.render.document import Items, code, to_markdown
 from ulpgate.schema.errors import RequestError
-from ulpgate.schema.report import SEVERITIES_WORST_FIRST
+from ulpgate.schema.report import SEVERITIES_WORST_FIRST, gate_status
 from ulpgate.service.cli import terminal
-from ulpgate.service.cli.exits import FAILED, VERDICT_CODES
+from ulpgate.service.cli.exits import FAILED
 from ulpgate.service.cli.flags import AsJson, Catalogue, Verbose
 
 
@@ -42,17 +42,18 @@ def scan(
     \b
       ulpgate scan model.onnx --inputs batch.npz --write fixed.onnx
     """
+    from ulpgate.gate import EXIT_CODES
     from ulpgate.render.scans import scan_document
     from ulpgate.scanning import scan as scan_model
     from ulpgate.service.cli.judge_commands import empty_file
     from ulpgate.service.cli.running import progress_bar
 
-    order = list[str](SEVERITIES_WORST_FIRST)
     given = [word.strip().lower() for word in ",".join(fail_on or ["major"]).split(",")]
     for word in given:
-        if word not in order:
+        if word not in SEVERITIES_WORST_FIRST:
             raise RequestError("--fail-on", f"expected critical, major or minor, not {word[:40]!r}")
-    failing = order[: max(map(order.index, given)) + 1]
+    if markdown and markdown.resolve() in [x.resolve() for x in (model, inputs, write) if x]:
+        raise RequestError("--markdown", f"{markdown} would replace a model or the batch")
     empty_file("--markdown", markdown)
     with progress_bar() as progress:
         report = scan_model(
@@ -73,9 +74,4 @@ def scan(
     if report.write_error:
         print(f"failed: {write} was not written: {report.write_error}", file=sys.stderr)
         return FAILED
-    if report.severity in failing:
-        return VERDICT_CODES["unsafe"]
-    # A finding is worse than its model where the norm hides the loss.
-    is_hidden = any(finding.severity in failing for finding in report.findings)
-    is_open = is_hidden or report.verdict == "inconclusive" or not report.complete
-    return VERDICT_CODES["inconclusive"] if is_open else 0
+    return EXIT_CODES[gate_status(report, given)]

@@ -8,17 +8,19 @@ import numpy as np
 from ulpgate.render.document import code
 from ulpgate.scanning.keeping import Trials
 from ulpgate.scanning.measures import CRITICAL_ERROR, MAJOR_ERROR
+from ulpgate.scanning.ruin import Ruin, find_ruin
 from ulpgate.scanning.runtime import (
     NodeError,
     Nodes,
-    OnnxValue,
     RoundingWithoutRange,
     is_fp32,
     relative_error,
 )
+from ulpgate.scanning.sessions import OnnxValue
 from ulpgate.scanning.survey import Survey, TensorRange
 from ulpgate.schema.numbers import brief
-from ulpgate.schema.scan import Finding, FindingCause, ModelSeverity
+from ulpgate.schema.report import SEVERITIES_WORST_FIRST, Severity
+from ulpgate.schema.scan import Finding, FindingCause
 
 _MAGNIFICATION = 8  # of the relative error by one node; an ordinary one about keeps it
 _NOTICEABLE = 1.5  # a ratio of two output errors
@@ -172,13 +174,13 @@ class FaultAnalysis:
             last = self._model.steps[max(slight)].outputs[0]
             fault = Fault("rounding", (last,), tuple(sorted(slight)), frozenset(), said)
             found.append((self._finding(fault, slight), fault))
-        order = ("critical", "major", "minor")
-        return sorted(found, key=lambda x: (order.index(x[0].severity), min(x[1].nodes)))
+        rank = SEVERITIES_WORST_FIRST.index
+        return sorted(found, key=lambda x: (rank(x[0].severity), min(x[1].nodes)))
 
     def _finding(self, fault: Fault, needed: Sequence[int]) -> Finding:
         """`needed` are the nodes that must be kept on its account."""
         sentences, error = [fault.description], None
-        severity: ModelSeverity = "minor"
+        severity: Severity = "minor"
         if len(fault.tensors) > 1:
             sentences.append(f"The same goes for {len(fault.tensors) - 1} more of that size.")
         if needed:
@@ -205,7 +207,7 @@ class FaultAnalysis:
         )
 
     def _slight_effect(self, fault: Fault) -> str:
-        """One ruined row in a large batch can stay within the limit, and is not harmless."""
+        """A few ruined values in a large batch can stay within the limit, and are not harmless."""
         floor = self._trials.error(self._mended)
         if self._trials.error(self._kept) > _NOTICEABLE * floor:
             error = self._trials.error(self._mended, but=fault.extent - self._kept)
@@ -265,6 +267,7 @@ class FaultAnalysis:
     def _losses(self, group: list[int]) -> Iterator[tuple[int, FindingCause, str]]:
         """Runs the model with and without the group kept, side by side, to see where they part."""
         low, errors, has_parted = self._survey.format, dict[str, float](), False
+        is_hidden = self._trials.measured(self._mended, but=group).overall <= self._limit
         good = self._trials.run(self._kept)
         for _ in good.steps(until=group[0]):
             pass
@@ -273,10 +276,11 @@ class FaultAnalysis:
             for at, _ in zip(good.steps(), bad.steps(), strict=True):
                 step = self._model.steps[at]
                 made = step.outputs[0]
-                errors[made] = relative_error(bad[made], good[made])
+                ruin = find_ruin(bad[made], good[made], low.name) if is_hidden else None
+                errors[made] = max(relative_error(bad[made], good[made]), ruin.error if ruin else 0)
                 before = max([2.0**-low.precision, *(errors.get(name, 0) for name in step.reads)])
                 if errors[made] > max(self._limit, _MAGNIFICATION * before):
-                    yield at, *self._loss(at, bad[made], good[made], before)
+                    yield at, *self._loss(at, bad[made], good[made], before, ruin)
                     # Mended, so that what only follows is no loss, and a later cause still shows.
                     bad.values |= {name: good[name] for name in step.outputs if name}
                     errors[made], has_parted = 0, True
@@ -286,19 +290,22 @@ class FaultAnalysis:
             yield bad.position, "domain", "cannot be computed, once its operands are rounded"
 
     def _loss(
-        self, at: int, got: OnnxValue, wanted: OnnxValue, before: float
+        self, at: int, got: OnnxValue, wanted: OnnxValue, before: float, ruin: Ruin | None
     ) -> tuple[FindingCause, str]:
         op, error = self._model.steps[at].op, relative_error(got, wanted)
+        off = f"is off by {error:.2g}"
+        if ruin:
+            off = f"is off by {ruin.error:.2g} in {code(ruin.index)}"
         if getattr(got, "shape", ()) != getattr(wanted, "shape", ()):
             return "rounding", "changes its shape, once its operands are rounded"
         if at in self._trials.rounding.native:
-            said = "is not finite" if error == np.inf else f"is off by {error:.2g}"
+            said = "is not finite" if error == np.inf else off
             return "kernel", f"{said} in ONNX Runtime's fp16 kernel, which loses values inside it"
         if error == np.inf and is_fp32(got) and not np.isfinite(got).all():
             if np.isnan(got).any() or op in ("Log", "Div", "Reciprocal"):
                 return "domain", "is not finite, once its operands are rounded"
             return "overflow", "overflows, once its operands are rounded"
-        said = f"is off by {error:.2g}, from operands that are off by {before:.2g}"
+        said = f"{off}, from operands that are off by {before:.2g}"
         if op in _SUMS:
             return "cancellation", f"cancels: it {said}"
         return "rounding", f"magnifies rounding errors: it {said}"

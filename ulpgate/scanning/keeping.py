@@ -7,15 +7,14 @@ import numpy as np
 from ulpgate.render.document import code
 from ulpgate.scanning.measures import NOT_FINITE, OutputError, Reference
 from ulpgate.scanning.runtime import (
-    MATRIX_OPS,
     NodeError,
     Nodes,
-    OnnxValue,
     Rounding,
     Run,
     Runtime,
     is_fp32,
 )
+from ulpgate.scanning.sessions import MATRIX_OPS, OnnxValue
 from ulpgate.scanning.survey import Survey
 from ulpgate.schema.errors import RequestError
 
@@ -34,7 +33,7 @@ class Trials:
         self, runtime: Runtime, rounding: Rounding, reference: Sequence[OnnxValue]
     ) -> None:
         self.runtime, self.rounding = runtime, rounding
-        self.reference = Reference(runtime.model, reference)
+        self.reference = Reference(runtime.model, reference, rounding.format.name)
         self._errors: dict[Nodes, OutputError] = {}
         self._checkpoint = self.run(frozenset())
         self._fatal = self._fatal_tensors()
@@ -70,7 +69,7 @@ class Trials:
         return self.reference.error_of(run.outputs())
 
     def error(self, kept: Nodes, but: Iterable[int] = ()) -> float:
-        """The worse of the two measures, so that what is kept satisfies both."""
+        """The worst of the measures, so that what is kept satisfies them all."""
         return self.measured(kept, but).worst
 
     def measured(self, kept: Nodes, but: Iterable[int] = ()) -> OutputError:

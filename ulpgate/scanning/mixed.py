@@ -9,17 +9,21 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper, version_converter
+from onnx.external_data_helper import set_external_data
 
 from ulpgate.approximations.numbers.formats import BF16
 from ulpgate.scanning.keeping import Trials
 from ulpgate.scanning.measures import MAJOR_ERROR
 from ulpgate.scanning.model import ModelStep, set_seeds
-from ulpgate.scanning.runtime import Nodes, node_session, open_session, type_proto
+from ulpgate.scanning.runtime import Nodes
+from ulpgate.scanning.sessions import node_session, open_session, run_session, tensor_type
 from ulpgate.scanning.survey import Survey
 from ulpgate.schema.errors import RequestError
 
 _FLOAT = onnx.TensorProto.FLOAT
 _FIRST_BF16_OPSET = 13
+_MOST_INLINE_BYTES = 0.95 * onnx.checker.MAXIMUM_PROTOBUF
+_LEAST_EXTERNAL_BYTES = 1024  # shape inference reads small tensors, and only from the model itself
 
 
 def write_mixed(survey: Survey, trials: Trials, kept: Nodes, path: Path) -> float:
@@ -33,7 +37,7 @@ def write_mixed(survey: Survey, trials: Trials, kept: Nodes, path: Path) -> floa
         draft = Path(folder, path.name)
         _save(survey, kept, batch, draft, is_seeded=True)
         try:
-            outputs = open_session(str(draft), threads=0).run(list(survey.model.outputs), batch)
+            outputs = run_session(open_session(str(draft), threads=0), batch)
         except Exception as failure:  # ONNX Runtime's errors share no other base
             cause = f"ONNX Runtime cannot run the converted model: {str(failure)[-300:]}"
             raise RequestError("write", cause) from None
@@ -46,6 +50,11 @@ def write_mixed(survey: Survey, trials: Trials, kept: Nodes, path: Path) -> floa
         for file in list(draft.parent.iterdir()):
             file.replace(path.with_name(file.name))
     return error.norm
+
+
+def data_file(path: Path) -> Path:
+    """Where the weights go, if they are too many for the model's own file."""
+    return path.with_name(f"{path.name}.data")
 
 
 def _save(
@@ -62,10 +71,14 @@ def _save(
             raise RequestError("write", cause) from None
     proto.ir_version = max(4, helper.find_min_ir_version_for(proto.opset_import, True))
     size = sum(len(tensor.raw_data) for tensor in proto.graph.initializer)
-    is_large = size > 0.95 * onnx.checker.MAXIMUM_PROTOBUF
-    if is_large:
-        path.with_name(f"{path.name}.data").unlink(missing_ok=True)  # onnx would append to it
-    onnx.save(proto, path, "protobuf", save_as_external_data=is_large, location=f"{path.name}.data")
+    if size > _MOST_INLINE_BYTES:
+        # onnx's own `save_as_external_data` refuses a name that is taken in the current folder.
+        data = data_file(path)
+        data.unlink(missing_ok=True)  # onnx would append to it
+        for tensor in proto.graph.initializer:
+            if len(tensor.raw_data) >= _LEAST_EXTERNAL_BYTES:
+                set_external_data(tensor, data.name)
+    onnx.save(proto, path, "protobuf")
 
 
 class _Conversion:
@@ -79,7 +92,7 @@ class _Conversion:
         self._proto = copy(survey.model.header)
         self._graph = self._proto.graph
         self._defined = {x.name for x in self._graph.input if x.name not in self._constants}
-        self._taken = {*survey.kinds, *self._defined, *(step.name for step in survey.model.steps)}
+        self._taken = {*survey.types, *self._defined, *(step.name for step in survey.model.steps)}
         self._forms: dict[tuple[str, str], str] = {}
         self._loads: dict[bytes, bool] = {}
 
@@ -155,27 +168,21 @@ class _Conversion:
 
     def _runs_in_low_format(self, node: Any, step: ModelStep, rounded: set[str]) -> bool:
         """Where ONNX Runtime has no such kernel, the node computes in fp32 between casts."""
-        kinds = self._survey.kinds
-        if (
-            step.has_subgraph
-            or step.draws
-            or any(kinds[x][1] for x in step.reads + step.outputs if x)
-        ):
+        if not self._survey.may_have_kernel(step):
             return False
+        own = self._survey.types
         trial, types = copy(node), {}
         trial.name, trial.output[:] = "", [x and f"out{k}" for k, x in enumerate(step.outputs)]
         for k, name in enumerate(step.inputs):
             if name:
                 trial.input[k] = f"in{k}"
-                types[f"in{k}"] = type_proto(
-                    (self._storage, False) if name in rounded else kinds[name]
-                )
+                types[f"in{k}"] = tensor_type(self._storage) if name in rounded else own[name]
         key = trial.SerializeToString() + repr(types).encode()
         if key not in self._loads:
             try:
                 made = node_session(trial, types, self._proto.opset_import).get_outputs()
                 self._loads[key] = all(
-                    output.type.endswith("float16)") == (name in rounded)
+                    output.type == (tensor_type(self._storage) if name in rounded else own[name])
                     for name, output in zip(filter(None, step.outputs), made, strict=True)
                 )
             except Exception:  # ONNX Runtime's errors share no other base

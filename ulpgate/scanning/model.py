@@ -71,6 +71,7 @@ class Model:
     steps: tuple[ModelStep, ...]
     constants: dict[str, Array]
     outputs: tuple[str, ...]
+    data_files: frozenset[Path] = frozenset()  # that its external tensors were read from
 
     @cached_property
     def opset(self) -> int:
@@ -111,10 +112,9 @@ def read_model(given: Any) -> Model:
         if proto.functions:
             _check_inlined_size(proto)
             proto = _inlined(proto)
-        for tensor in _tensors_in(proto):
-            if uses_external_data(tensor):
-                _load_external(tensor, folder)
-        return _unpacked(proto)
+        external = filter(uses_external_data, _tensors_in(proto))
+        files = frozenset(_load_external(tensor, folder) for tensor in external)
+        return replace(_unpacked(proto), data_files=files)
     except RequestError:
         raise
     except (
@@ -235,7 +235,7 @@ def _tensors_in(message: Any) -> Iterator[Any]:
                 yield from _tensors_in(item)
 
 
-def _load_external(tensor: Any, folder: Path | None) -> None:
+def _load_external(tensor: Any, folder: Path | None) -> Path:
     """onnx's own reader refuses links, and a model in Hugging Face's cache is made of them."""
     where = ExternalDataInfo(tensor)
     what = f"the external data of '{tensor.name[:100]}', {where.location[:200]!r},"
@@ -245,7 +245,7 @@ def _load_external(tensor: Any, folder: Path | None) -> None:
         raise RequestError("model", f"{what} points outside the model's folder")
     if folder is None:
         raise RequestError("model", f"{what} is not loaded; give the model's path")
-    path, offset = folder / where.location, where.offset or 0
+    path, offset = Path(folder, where.location), where.offset or 0
     if not path.is_file():
         raise RequestError("model", f"{what} is missing; it goes beside the model")
     if offset + (where.length or 0) > path.stat().st_size:
@@ -255,6 +255,7 @@ def _load_external(tensor: Any, folder: Path | None) -> None:
         tensor.raw_data = file.read(where.length or -1)
     tensor.data_location = onnx.TensorProto.DEFAULT
     del tensor.external_data[:]
+    return path
 
 
 def _opsets(proto: Any) -> dict[str, int]:

@@ -17,6 +17,7 @@ from ulpgate.approximations.semantics.interpreter import interpret
 from ulpgate.approximations.semantics.lowering import lower
 from ulpgate.scanning.formulas import NORMS, as_rows, from_rows
 from ulpgate.scanning.keeping import Trials
+from ulpgate.scanning.measures import MAJOR_ERROR
 from ulpgate.scanning.runtime import Nodes, Run
 from ulpgate.scanning.sites import Site
 from ulpgate.schema.implementation import Implementation
@@ -122,7 +123,9 @@ def error_with_rewrites(trials: Trials, kept: Nodes, sites: Sequence[Site]) -> f
                 run.values[name] = _rewritten(site, inputs.pop(site), run, tables)
             yield at
 
-    return trials.finish(run, steps()).worst
+    error = trials.finish(run, steps())
+    is_hidden = error.overall <= MAJOR_ERROR[trials.rounding.format.name]
+    return error.ruin.error if error.ruin and is_hidden else error.overall
 
 
 def _rewritten(site: Site, values: Array, run: Run, tables: dict[Implementation, Array]) -> Array:

@@ -2,24 +2,21 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from copy import copy
 from functools import cache, cached_property
 from typing import Any, TypeGuard
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper
 
 from ulpgate.approximations.numbers.formats import FP16, Array, Format
 from ulpgate.scanning.model import Model, ModelStep, set_seeds
+from ulpgate.scanning.sessions import OnnxValue, node_session, run_session, tensor_type
 
-OnnxValue = Any  # an array, or a list of them for a sequence
 Nodes = frozenset[int]  # by their place in `Model.steps`
-# Every session has its own threads, so only those of these operators get more than one.
-MATRIX_OPS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"})
 _NO_KERNEL = re.compile("NOT_IMPLEMENTED|is not a registered function/op")
-_FATAL_ONLY = 4  # failures are raised, so they need not be logged too
 
 
 class NodeError(Exception):
@@ -40,45 +37,10 @@ def is_fp32(value: OnnxValue) -> TypeGuard[Array]:
     return isinstance(value, np.ndarray) and value.dtype == np.float32
 
 
-def open_session(model: bytes | str, threads: int = 1) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
-    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return onnxruntime.InferenceSession(
-        model, options, ["CPUExecutionProvider"], enable_fallback=False
-    )
-
-
-def node_session(node: Any, types: Mapping[str, Any], opsets: Any) -> Any:
-    """A session of one node, whose inputs have these `TypeProto`s."""
-    inputs = [helper.make_value_info(name, kind) for name, kind in types.items()]
-    outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
-    model = helper.make_model(
-        helper.make_graph([node], "node", inputs, outputs),
-        opset_imports=opsets,
-        ir_version=10,  # the newest that every supported ONNX Runtime reads
-    )
-    return open_session(model.SerializeToString(), 0 if node.op_type in MATRIX_OPS else 1)
-
-
-def kind_of(value: OnnxValue) -> tuple[Any, bool]:
-    """The type of its elements, and whether it is a sequence."""
-    if isinstance(value, list):
-        return getattr(value[0], "dtype", None) if value else np.dtype(np.float32), True
-    return getattr(value, "dtype", None), False
-
-
-def type_proto(kind: tuple[Any, bool]) -> Any:
-    tensor = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(kind[0]), None)
-    return helper.make_sequence_type_proto(tensor) if kind[1] else tensor
-
-
 @cache
 def _cast(source: Any, target: Any) -> Any:
     node = helper.make_node("Cast", ["x"], ["y"], to=helper.np_dtype_to_tensor_dtype(target))
-    return node_session(node, {"x": type_proto((source, False))}, [helper.make_opsetid("", 13)])
+    return node_session(node, {"x": tensor_type(source)}, [helper.make_opsetid("", 13)])
 
 
 def _converted(values: Array, to: Any) -> Array:
@@ -132,24 +94,50 @@ class Runtime:
     def __init__(self, model: Model, batch: Mapping[str, Array], tick: Callable[[], None]) -> None:
         self.model, self.batch, self.tick = model, batch, tick
         self.constants = {name: x for name, x in model.constants.items() if name not in batch}
+        # The value of an empty sequence or of an optional does not show its type.
+        self._containers: dict[str, str] = {}
+        self._need_shapes = set[int]()
         self._sessions: dict[Any, Any] = {}
         self._templates = list(map(_template, model.steps))
+
+    def type_of(self, name: str, value: OnnxValue) -> str:
+        return self._containers.get(name) or tensor_type(value.dtype)
 
     def compute(self, at: int, values: Mapping[str, OnnxValue]) -> dict[str, OnnxValue]:
         """One node, as it is. Raises `NodeError`."""
         self.tick()
+        if at not in self._need_shapes:
+            try:
+                return self._compute(at, values, with_shapes=False)
+            except NodeError as error:
+                # Some subgraphs and functions work only with shapes. Those take more sessions.
+                with suppress(NodeError):
+                    results = self._compute(at, values, with_shapes=True)
+                    self._need_shapes.add(at)
+                    return results
+                raise error
+        return self._compute(at, values, with_shapes=True)
+
+    def _compute(
+        self, at: int, values: Mapping[str, OnnxValue], with_shapes: bool
+    ) -> dict[str, OnnxValue]:
         step, template = self.model.steps[at], self._templates[at]
-        feed = {f"ulpgate.in{k}": values[name] for k, name in enumerate(step.inputs) if name}
-        feed |= {name: values[name] for name in step.captured}
-        key, session = (template, *map(kind_of, feed.values())), None
+        names = {f"ulpgate.in{k}": name for k, name in enumerate(step.inputs) if name}
+        names |= {name: name for name in step.captured}
+        feed, session = {alias: values[name] for alias, name in names.items()}, None
         try:
+            types = {alias: self.type_of(name, values[name]) for alias, name in names.items()}
+            shapes = {k: x.shape for k, x in feed.items() if with_shapes and hasattr(x, "shape")}
+            key = (template, *types.values(), *shapes.values())
             # A new session starts from its seed, so every run has the same draws.
             if step.draws or key not in self._sessions:
-                types = {name: type_proto(kind_of(value)) for name, value in feed.items()}
-                node = onnx.NodeProto.FromString(template)
-                self._sessions[key] = node_session(node, types, self.model.header.opset_import)
-            session = self._sessions[key]
-            return dict(zip(filter(None, step.outputs), session.run(None, feed), strict=True))
+                node, opsets = onnx.NodeProto.FromString(template), self.model.header.opset_import
+                self._sessions[key] = node_session(node, types, opsets, shapes)
+            session, made = self._sessions[key], list(filter(None, step.outputs))
+            for name, output in zip(made, session.get_outputs(), strict=True):
+                if not output.type.startswith("tensor"):
+                    self._containers[name] = output.type
+            return dict(zip(made, run_session(session, feed), strict=True))
         except Exception as error:  # ONNX Runtime's errors share no other base
             raise NodeError(step, error, loaded=session is not None) from None
 
@@ -219,7 +207,7 @@ class Run:
             low = [name for name in operands if self._rounds(at, name, operands[name])]
             operands |= {name: _converted(operands[name], np.float16) for name in low}
         for name, value in self.runtime.compute(at, operands).items():
-            if is_native and kind_of(value) == (np.float16, False):
+            if is_native and getattr(value, "dtype", None) == np.float16:
                 value = _converted(value, np.float32)
             is_low = self.rounding and self._rounds(at, name, value)
             self.values[name] = self.rounding(value) if self.rounding and is_low else value
@@ -249,7 +237,7 @@ def flattened(value: OnnxValue) -> Array:
         value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
     )
     if parts is None:
-        return np.ravel(value)
+        return np.ravel([] if value is None else value)
     return np.concatenate([*map(flattened, parts)] or [np.zeros(0)])
 
 

@@ -20,8 +20,8 @@ from ulpgate.render.document import code
 from ulpgate.scanning.batch import read_batch
 from ulpgate.scanning.causes import Fault, FaultAnalysis, range_faults
 from ulpgate.scanning.keeping import MAX_TRIALS, Trials, nodes_to_keep
-from ulpgate.scanning.measures import CRITICAL_ERROR, MAJOR_ERROR, OutputError
-from ulpgate.scanning.mixed import write_mixed
+from ulpgate.scanning.measures import CRITICAL_ERROR, MAJOR_ERROR, OutputError, severity_meanings
+from ulpgate.scanning.mixed import data_file, write_mixed
 from ulpgate.scanning.model import read_model
 from ulpgate.scanning.reproduction import reproduce, stretches
 from ulpgate.scanning.rewrites import error_with_rewrites, judge_site
@@ -92,6 +92,7 @@ class Scanner:
                 raise RequestError("model", cause)
         self._batch = read_batch(inputs, self._model, max_bytes)
         self._sources = [x for x in (model, inputs) if isinstance(x, str | os.PathLike)]
+        self._sources += self._model.data_files
         self._request = {
             "model": _name_of(model), "inputs": _name_of(inputs), "dtype": self._format.name
         }  # fmt: skip
@@ -126,7 +127,7 @@ class Scanner:
         rewrites = self._on_activations(survey, trials, kept, found, unjudged)
         mended = trials.measured(kept)
 
-        arithmetic = _ARITHMETIC.format(low.name) + _PARTLY * (not is_complete)
+        arithmetic = _ARITHMETIC.format(low.name) + ("" if is_complete else _PARTLY)
         if native := survey.model.names(sorted(survey.rounding.native)):
             arithmetic += _NATIVE.format(low.name, ", ".join(map(code, native)))
 
@@ -146,6 +147,8 @@ class Scanner:
             arithmetic=arithmetic,
             output_error=error.norm if survey.outputs else None,
             element_error=error.element,
+            ruined_error=error.ruin.error if error.ruin else None,
+            severity_meanings=severity_meanings(low.name),
             findings=[finding for finding, _ in found],
             rewrites=rewrites,
             headroom=_headroom(survey, faults),
@@ -154,7 +157,7 @@ class Scanner:
             element_error_kept=mended.element,
             unjudged=unjudged,
         )
-        if error.norm > limit:
+        if error.norm > limit or error.ruin:
             report.verdict = "unsafe"
             report.severity = "critical" if error.norm > CRITICAL_ERROR else "major"
         elif found:
@@ -220,8 +223,11 @@ class Scanner:
 
     def _check_writable(self, path: Path) -> None:
         """Before the work, when a slip costs nothing."""
-        if path.is_dir() or (path.exists() and any(map(path.samefile, self._sources))):
-            raise RequestError("write", f"{path} is a folder, or a file that is being scanned")
+        if path.is_dir():
+            raise RequestError("write", f"{path} is a folder")
+        for file in (path, data_file(path)):
+            if file.exists() and any(map(file.samefile, self._sources)):
+                raise RequestError("write", f"that may replace {file}, which is being scanned")
         try:
             tempfile.TemporaryFile(dir=path.parent).close()
         except OSError as error:
@@ -255,9 +261,9 @@ def _summary(report: ScanReport, error: OutputError, mended: OutputError, is_cut
     where = f"With the rest in {dtype}" if leads_with_gap else f"In {dtype}"
     said = f"{where}, on this batch, {subject} are off by {error.norm:.2g} against fp32"
     if error.failure:
-        said = f"On this batch{', as far as it ran' * is_cut}, {dtype} {error.failure}"
-    sentences = [f"{said}; {error.detail}." if error.detail else f"{said}."]
-    if error.norm <= MAJOR_ERROR[dtype] < error.worst:
+        said = f"On this batch{', as far as it ran' if is_cut else ''}, {dtype} {error.failure}"
+    sentences = [f"{said}; {error.details}." if error.details else f"{said}."]
+    if report.verdict != "unsafe" and error.worst > MAJOR_ERROR[dtype]:
         sentences.append("The norm hides that loss, so the model cannot be said to pass.")
     if count:
         nodes = f"{count} nodes" if count > 1 else "1 node"

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -11,19 +10,17 @@ from ulpgate.approximations.numbers.formats import FP16, Array, Format
 from ulpgate.render.document import code
 from ulpgate.scanning.measures import MAJOR_ERROR
 from ulpgate.scanning.model import Model, ModelStep
+from ulpgate.scanning.ruin import find_ruin
 from ulpgate.scanning.runtime import (
-    MATRIX_OPS,
     NodeError,
     Nodes,
-    OnnxValue,
     Rounding,
     Run,
     Runtime,
     flattened,
-    is_fp32,
-    kind_of,
     relative_error,
 )
+from ulpgate.scanning.sessions import MATRIX_OPS, OnnxValue
 from ulpgate.schema.errors import RequestError
 from ulpgate.schema.scan import Unjudged
 
@@ -36,6 +33,9 @@ _NO_ARITHMETIC = frozenset(
      "Unsqueeze", "Transpose", "Concat", "Split", "Slice", "Gather", "GatherElements", "GatherND",
      "Expand", "Tile", "Where", "ai.onnx.ml.ArrayFeatureExtractor"}
 )  # fmt: skip
+_UNCONVERTED = {
+    "tensor(double)": "float64", "tensor(float16)": "float16", "tensor(bfloat16)": "bfloat16"
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -67,9 +67,9 @@ class TensorRange:
 class Survey:
     def __init__(self, runtime: Runtime, low: Format) -> None:
         self.model, self.format = runtime.model, low
-        self.rounding = Rounding(low)
+        self.rounding, self._runtime = Rounding(low), runtime
         self.ranges: dict[str, TensorRange] = {}
-        self.kinds: dict[str, tuple[Any, bool]] = {}
+        self.types: dict[str, str] = {}  # such as `tensor(float)`
         self.shapes: dict[str, tuple[int, ...]] = {}
         # Small tensors that no input's values affect, such as a Sqrt of a stored 2.
         self.fixed: dict[str, Array] = {}
@@ -82,10 +82,10 @@ class Survey:
         for at, step in enumerate(self.model.steps):
             self._run(run, at, step)
             run.advance()
-        self.outputs = [run[name] for name in self.model.outputs if name in self.kinds]
+        self.outputs = [run[name] for name in self.model.outputs if name in self.types]
 
     def _run(self, run: Run, at: int, step: ModelStep) -> None:
-        if not all(name in self.kinds for name in step.reads):
+        if not all(name in self.types for name in step.reads):
             self.not_run[at] = "Not run: they need the result of a node that was not."
             return
         try:
@@ -104,9 +104,17 @@ class Survey:
         for name in filter(None, step.outputs):
             self._note(name, run[name])
         # Only fp16 has less range than fp32. A product's accumulator is a stated assumption.
-        is_plain = step.is_standard and not (step.has_subgraph or step.draws)
+        is_plain = step.is_standard and self.may_have_kernel(step)
         if self.format == FP16 and is_plain and step.op not in MATRIX_OPS and self.floats(at):
             self._try_kernel(run, at, step)
+
+    def may_have_kernel(self, step: ModelStep) -> bool:
+        """Whether ONNX Runtime's 16-bit kernel, if there is one, can take this node's place."""
+        types = [self.types[name] for name in step.reads + step.outputs if name]
+        # ONNX Runtime loads a 16-bit scatter that reduces, and fails only when it is run.
+        reduces = step.op.startswith("Scatter") and step.attribute("reduction", b"none") != b"none"
+        has_containers = not all(spelled.startswith("tensor") for spelled in types)
+        return not (step.has_subgraph or step.draws or reduces or has_containers)
 
     def _try_kernel(self, exact: Run, at: int, step: ModelStep) -> None:
         """Where ONNX Runtime's fp16 kernel fails and fp32 inside the node does not, runs use it."""
@@ -116,7 +124,11 @@ class Survey:
         run.rounding = self.rounding
 
         def is_far_from(other: Run) -> bool:
-            return any(relative_error(got[x], other[x]) > MAJOR_ERROR["fp16"] for x in made)
+            return any(
+                relative_error(got[x], other[x]) > MAJOR_ERROR["fp16"]
+                or find_ruin(got[x], other[x], "fp16")
+                for x in made
+            )
 
         try:
             native.add(at)
@@ -133,19 +145,19 @@ class Survey:
                 native.add(at)
 
     def _note(self, name: str, value: OnnxValue) -> None:
-        self.kinds[name] = kind_of(value)
+        self.types[name] = self._runtime.type_of(name, value)
         if isinstance(value, np.ndarray):
             self.shapes[name] = value.shape
             if value.size <= _FEW and name not in self._variable:
                 self.fixed[name] = value
-        if is_fp32(value):
+        if self.types[name] == "tensor(float)":
             self.ranges[name] = TensorRange.of(value, self.format)
 
     def runnable_part(self) -> Model:
         """It ends at the outputs that ran, and at what the nodes that did not would have read."""
         read = [name for at in self.not_run for name in self.model.steps[at].reads]
         stops = [name for name in read if name in self.ranges and name in self.model.producer]
-        outputs = [name for name in self.model.outputs if name in self.kinds]
+        outputs = [name for name in self.model.outputs if name in self.types]
         return self.model.ending_at(dict.fromkeys(outputs + stops))
 
     def floats(self, at: int) -> list[str]:
@@ -182,8 +194,10 @@ class Survey:
         # What comes of shapes and stored values alone is a constant, whatever its type.
         made = [] if step.op in _NO_ARITHMETIC else self._variable.intersection(step.outputs)
         for name in sorted(filter(None, made)):
-            if (kind := str(self.kinds[name][0])) in ("float64", "float16"):
+            if kind := _UNCONVERTED.get(self.types[name]):
                 return f"They compute in {kind} in both runs; export them in fp32 to judge them."
-            if name in step.always_wide and name in self.ranges:
-                return f"{step.op} has no 16-bit form, and stays in fp32."
+        # Statistics beside a 16-bit result, as of a LayerNormalization, are fp32 on any device.
+        results = {name for name in made if name in self.ranges}
+        if results and results <= step.always_wide:
+            return f"{step.op} has no 16-bit form, and stays in fp32."
         return None

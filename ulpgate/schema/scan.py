@@ -5,10 +5,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from ulpgate.schema.numbers import Number
-from ulpgate.schema.report import SCHEMA_VERSION, Severity, Status, Verdict
+from ulpgate.schema.report import Envelope, Grade, Severity, Verdict
 
 SCAN_FORMATS = ("fp16", "bf16")
-ModelSeverity = Literal["critical", "major", "minor"]
 FindingCause = Literal[
     "overflow", "underflow", "constant", "domain", "cancellation", "rounding", "kernel"
 ]
@@ -18,7 +17,7 @@ class Finding(BaseModel):
     """A first cause. An error that only follows from an earlier one is not a finding."""
 
     nodes: list[str]
-    severity: ModelSeverity
+    severity: Severity
     cause: FindingCause
     summary: str
     tensor: str = Field(description="The tensor that overflows or loses its value.")
@@ -46,7 +45,7 @@ class Rewrite(BaseModel):
     output_error: Number | None = Field(
         default=None,
         description="The model's, with this rewrite made at all of its sites outside `keep_fp32`;"
-        " its `element_error` where that is worse.",
+        " its `element_error` or `ruined_error` where the norm hides those.",
     )
 
 
@@ -62,22 +61,16 @@ class Unjudged(BaseModel):
     reason: str
 
 
-class ScanReport(BaseModel):
-    id: str
+class ScanReport(Envelope):
+    """`request` has the names of `model` and `inputs`, and `dtype`.
+
+    A major or critical model is `unsafe`. Another is `likely_safe`, since a batch is a sample, if
+    the scan is `complete` and `element_error` is within the limit, and else `inconclusive`.
+    """
+
     kind: Literal["scan"] = "scan"
-    schema_version: int = SCHEMA_VERSION
-    status: Status
-    progress: float = Field(ge=0, le=1)
-    request: dict[str, Any] = Field(description="The names of `model` and `inputs`, and `dtype`.")
-    environment: dict[str, str] = {}
-    verdict: Verdict | None = Field(
-        default=None,
-        description="`unsafe` for a major or critical model, else `inconclusive` unless `complete`"
-        " and `element_error` is within the limit, else `likely_safe`: a batch is a sample."
-        " Null until done.",
-    )
-    severity: ModelSeverity | None = Field(
-        default=None, description="Of running the whole model in the format."
+    severity_meanings: dict[Severity, str] = Field(
+        default={}, description="What each severity stands for, in this format."
     )
     complete: bool = Field(
         default=False, description="All of the model's arithmetic was run in the format."
@@ -93,6 +86,9 @@ class ScanReport(BaseModel):
         description="The same without a mask's fill, or the share of integers or booleans that"
         " differ: the worst over such outputs. Null if there is none.",
     )
+    ruined_error: Number | None = Field(
+        default=None, description="Of the worst ruined row or column of an output; null if none is."
+    )
     findings: list[Finding] = Field(default=[], description="Worst first.")
     rewrites: list[Rewrite] = []
     headroom: list[Headroom] = Field(default=[], description="Least first.")
@@ -104,4 +100,9 @@ class ScanReport(BaseModel):
     )
     write_error: str | None = Field(default=None, description="Why it could not be saved.")
     unjudged: list[Unjudged] = []
-    error: str | None = Field(default=None, description="Why a job failed.")
+
+    def grades(self) -> list[Grade]:
+        # A finding is worse than its model where the norm hides the loss.
+        at_worst = self.findings[0].severity if self.findings else None
+        is_partial = self.verdict == "inconclusive" or not self.complete
+        return [Grade(self.verdict, self.severity, at_worst=at_worst, is_partial=is_partial)]

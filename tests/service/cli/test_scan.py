@@ -33,7 +33,7 @@ def ruined_beside(fill):
         (models.underflow, [], "critical", 1),
         (models.underflow, ["--dtype", "torch.bfloat16"], "ok", 0),
         (models.unknown_operator, ["--fail-on", "critical"], "inconclusive", 3),
-        (ruined_beside(-1e4), [], "inconclusive", 3),
+        (ruined_beside(-1e4), [], "major", 1),
         (ruined_beside(-100.0), ["--fail-on", "critical"], "major", 3),
     ],
 )

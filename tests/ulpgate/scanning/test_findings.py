@@ -125,10 +125,12 @@ def test_an_overflow_into_a_saturated_tanh_is_minor():
     assert report.keep_fp32 == []
 
 
-def test_one_ruined_row_in_many_is_minor_but_not_called_harmless():
-    x = normal(20_000, 32)
+def test_one_wrong_value_in_many_is_minor_but_not_called_harmless():
+    x = normal(200, 200)
     x[7, 0] = 300
-    [finding] = ulpgate.scan(*models.rms_norm(x)).findings
+    body = "square = Mul(x, x) root = Sqrt(square) y = Min(root, cap)"
+    model = build(body, takes="float[N, M] x", cap=301.0)
+    [finding] = ulpgate.scan(model, {"x": x}).findings
     assert finding.severity == "minor"
     assert "single values may be far off" in finding.summary
 

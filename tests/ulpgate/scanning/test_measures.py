@@ -21,8 +21,8 @@ def masked(masking, fill, scale):
 @pytest.mark.parametrize(
     ("masking", "fill", "severity", "verdict"),
     [
-        ("y = Where(live, h, fill)", -1e4, "minor", "inconclusive"),
-        ("sum = Add(h, bias) y = Mul(sum, half)", -1e3, "minor", "inconclusive"),
+        ("y = Where(live, h, fill)", -1e4, "major", "unsafe"),
+        ("sum = Add(h, bias) y = Mul(sum, half)", -1e3, "major", "unsafe"),
         ("y = Where(live, h, fill)", -1e9, "critical", "unsafe"),  # the fill itself is clamped
     ],
 )
@@ -38,7 +38,7 @@ def test_a_fill_does_not_hide_ruined_logits(masking, fill, severity, verdict):
     assert (report.findings[0].nodes, report.findings[0].severity) == (["square"], "critical")
     assert {"square", "mean", "root"} <= set(report.keep_fp32)
     assert max(report.output_error_kept, report.element_error_kept) < 0.01
-    assert "apart from what looks like a mask, `y` is off by 1." in report.summary
+    assert "apart from what looks like a mask, `y` is off by 1" in report.summary
 
 
 def test_sound_logits_beside_a_fill_pass_and_plain_outputs_have_one_measure():

@@ -1,14 +1,17 @@
 import subprocess
 import sys
 
+import ml_dtypes
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from safetensors.numpy import save_file
 
 import ulpgate
 from tests import models
 from tests.models import build, normal
+from ulpgate.scanning import mixed
 
 EXPECTS = r"The model expects x float32\[N, 32\]"
 
@@ -119,6 +122,81 @@ def test_a_local_function_is_judged_by_its_body(opset):
 def test_a_function_whose_operators_are_not_the_models_is_refused():
     with pytest.raises(ulpgate.RequestError, match=r"'Magnitude' .* whose Mul .* one opset"):
         ulpgate.scan(calling_a_function(13), {"x": normal()})
+
+
+INT4, E4M3 = ml_dtypes.int4, ml_dtypes.float8_e4m3fn
+SUM_OF_ROWS = """last, y = Scan<num_scan_inputs = 1, body = rows (float[] sum, float[] row)
+    => (float[] next, float[] out) { next = Add(sum, row) out = Identity(next) }>(zeros, x)"""
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize(
+    ("body", "is_complete"),
+    [
+        ("w = DequantizeLinear(int4, step) y = MatMul(x, w)", True),
+        ("q = QuantizeLinear(x, step, zero4) y = DequantizeLinear(q, step)", True),
+        ("q = QuantizeLinear(x, step, zero8) y = DequantizeLinear(q, step, zero8)", True),
+        ("narrow = Cast<to = 16>(x) y = Cast<to = 1>(narrow)", True),
+        ("y, mean, spread = LayerNormalization(x, ones)", True),
+        ("h, mean, spread = LayerNormalization(x, ones) y = Add(h, mean)", True),
+        ('y = ScatterND<reduction = "add">(x, first, ones)', True),
+        (
+            "none = SequenceEmpty<dtype = 7>() size = Shape(x) one = SequenceInsert(none, size)"
+            " shape = ConcatFromSequence<axis = 0>(one) y = Reshape(x, shape)",
+            True,
+        ),
+        ("some = Optional(ones) w = OptionalGetElement(some) y = Mul(x, w)", True),
+        ('size = Shape(x) y = Resize<mode = "nearest">(x, "", "", size)', True),
+        (SUM_OF_ROWS, False),
+    ],
+)
+def test_what_onnx_runtime_runs_is_scanned_and_written(body, is_complete, dtype, tmp_path):
+    """Eighths below 1 are exact in every format here, so only the last roundings count."""
+    x = np.random.default_rng(0).integers(-7, 8, (3, 32)).astype(np.float32) / 8
+    stored = {
+        "int4": (np.arange(32 * 5).reshape(32, 5) % 15 - 7).astype(INT4), "step": 0.125,
+        "zero4": np.zeros((), INT4), "zero8": np.zeros((), E4M3), "ones": np.ones(32),
+        "zeros": np.zeros(32), "first": [0],
+    }  # fmt: skip
+    model = build(body, opset=21, **{name: stored[name] for name in stored if name in body})
+    model.ir_version = 10
+    report = ulpgate.scan(model, {"x": x}, dtype, write=tmp_path / "low.onnx")
+    assert (report.complete, report.severity, report.write_error) == (is_complete, None, None)
+    wanted, got = (
+        onnxruntime.InferenceSession(one).run(None, {"x": x})[0]
+        for one in (model.SerializeToString(), tmp_path / "low.onnx")
+    )
+    np.testing.assert_allclose(got, wanted, atol=2**-6, rtol=2**-7)
+
+
+def test_a_fault_behind_4_bit_weights_is_found():
+    """7 times 64 is 448, whose square overflows; 1 times 64 does not."""
+    body = "w = DequantizeLinear(q, step) h = Mul(x, w) square = Mul(h, h) y = Sqrt(square)"
+    model = build(body, opset=21, q=np.array([1] * 31 + [7], INT4), step=64.0)
+    report = ulpgate.scan(model, {"x": np.ones((1, 32))})
+    assert report.severity == "critical"
+    assert "reaches 200,704, 3.06 times the largest fp16 value, in 1 of 32" in (
+        report.findings[0].summary
+    )
+
+
+def test_a_model_with_external_data_is_written_twice(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(mixed, "_MOST_INLINE_BYTES", 0)
+    model, batch = models.clean()
+    for _ in range(2):
+        assert ulpgate.scan(model, batch, write="fixed.onnx").write_error is None
+        assert (tmp_path / "fixed.onnx.data").stat().st_size == 32 * 32 * 2
+    [got] = onnxruntime.InferenceSession("fixed.onnx").run(None, batch)
+    np.testing.assert_allclose(got, np.maximum(batch["x"] @ models.weights(), 0), atol=0.01)
+
+
+@pytest.mark.parametrize("target", ["fixed.onnx", "fixed.onnx.data"])
+def test_the_scanned_models_external_data_is_never_overwritten(tmp_path, target):
+    model, batch = models.clean()
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="fixed.onnx.data")
+    with pytest.raises(ulpgate.RequestError, match=r"fixed\.onnx\.data, which is being scanned"):
+        ulpgate.scan(tmp_path / "m.onnx", batch, write=tmp_path / target)
 
 
 def test_the_scanned_model_is_never_overwritten(tmp_path):

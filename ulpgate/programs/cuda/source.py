@@ -15,7 +15,8 @@ from ulpgate.approximations.numbers.formats import BF16, FORMATS, FP16, FP32, Fo
 from ulpgate.gpu.compiler import Compiled, CompileError, MissingError, compile_apart
 from ulpgate.gpu.storage import storage
 from ulpgate.programs.cuda.nvcc import GENERATED, Unit, nvcc_name, temporary_folder
-from ulpgate.programs.cuda.prelude import FILE, headers_lacking, with_prelude, without_host_code
+from ulpgate.programs.cuda.prelude import FILE as FILE
+from ulpgate.programs.cuda.prelude import headers_lacking, with_prelude, without_host_code
 from ulpgate.programs.cuda.signatures import KernelName, kernel_named, kernels_in, probed_entry
 from ulpgate.programs.scanner import (
     PREFERRED,
@@ -142,7 +143,7 @@ def _by_nvcc(source: CudaSource, target: str) -> Compiled:
             if error.field in (str(path), FILE):
                 raise FormulaError(error.cause, error.position) from None
             raise FormulaError(str(error).replace(f"{folder}/", "")) from None
-    ptx = ptx.replace(f'"{source.files.path}"', f'"{FILE}"')
+    ptx = ptx.replace(f'"{os.path.normpath(source.files.path)}"', f'"{FILE}"')
     return Compiled(b"", ptx, probed_entry(ptx), nvcc_name())
 
 

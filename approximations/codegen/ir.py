@@ -398,6 +398,13 @@ class Builder:
         with self._region("cycle", []) as region:
             region.yields = [body()]
 
+    @contextmanager
+    def loop(self, test: Callable[[], Value]) -> Iterator[None]:
+        """Runs for as long as the uniform `test()` holds before a turn."""
+        with self.when(test()), self._region("cycle", []) as region:
+            yield
+            region.yields = [test()]
+
     def lazily(
         self, test: Value, compute: Callable[[], Sequence[Operand]], defaults: Sequence[Value]
     ) -> list[Value]:

@@ -1,7 +1,7 @@
 """The `.approx` instructions, whose last bits PTX leaves to the chip.
 
 A run gives each unit a direction. At 0 the unit is correctly rounded. At +1 or -1 it gives the
-highest or lowest value that its limit allows.
+highest or lowest value that its limit allows, and a division is a product with such a reciprocal.
 
 A limit is the PTX ISA's, or where that is less, the largest error that meta-pytorch/ptxv measured
 over all inputs of a GB300. That work also found the inputs at which a unit is exact.
@@ -14,8 +14,8 @@ from typing import NamedTuple
 from ulpgate.approximations.codegen import elementary
 from ulpgate.approximations.codegen.ir import Value
 from ulpgate.approximations.codegen.rounding import binade
-from ulpgate.gpu.ptx.rounding import FORMATS, element_type, flushed, rounded_to
-from ulpgate.gpu.ptx.table import Step, lacking
+from ulpgate.gpu.ptx.rounding import FORMATS, element_type, rounded_to
+from ulpgate.gpu.ptx.table import Step
 
 
 class _Unit(NamedTuple):
@@ -74,47 +74,42 @@ _HALF_LIMITS = {
 
 
 def approximated(step: Step, *operands: Value) -> Value:
-    if not step.which("approx full") or (step.opcode == "div" and step.type != "f32"):
-        raise lacking(step.instruction)
     name, type = step.opcode.replace("div", "rcp"), element_type(step.type)
     x = operands[-1].to("f64")
     if type == "f64":
         return _in_doubles(step, x)
     exact = UNITS[name].exact(x)
-    limit, precision = UNITS[name].limit(x, exact), FORMATS[type].precision
-    if half_limit := _HALF_LIMITS.get((name, type)):
-        limit = limit.eq(0).select(0, exact * half_limit if name == "ex2" else half_limit)
-    value = _moved(step, name, exact, limit, precision)
-    if name in ("sin", "cos", "tanh"):
-        value = value.at_least(-1).at_most(1)
-    if name == "tanh":
-        value = (abs(x) < 2.0**-8).select(x, (abs(x) >= 8).select(exact.rint(), value))
-    if step.opcode == "div":
-        # A product with the reciprocal, which `.approx` loses past 2**126 and `.full` rescales.
-        scale = binade(value).at_least(2.0**-200).at_most(2.0**200)
-        value = (value / scale).to("f32").to("f64") * scale
-        value = (flushed(value, "f32") if step.has("approx") else value) * operands[0].to("f64")
+
+    def at_limit() -> list[Value]:
+        limit = UNITS[name].limit(x, exact)
+        if half_limit := _HALF_LIMITS.get((name, type)):
+            limit = limit.eq(0).select(0, exact * half_limit if name == "ex2" else half_limit)
+        value = _moved(step, name, exact, limit, FORMATS[type].precision)
+        if name in ("sin", "cos", "tanh"):
+            value = value.at_least(-1).at_most(1)
+        if name == "tanh":
+            value = (abs(x) < 2.0**-8).select(x, (abs(x) >= 8).select(exact.rint(), value))
+        return [value * operands[0].to("f64") if step.opcode == "div" else value]
+
+    # A quotient of f32 values rounds alike through f64.
+    nominal = operands[0].to("f64") / x if step.opcode == "div" else exact
+    (value,) = step.builder.lazily(step.choice(name).ne(0), at_limit, [nominal])
+    if step.opcode == "div" and step.has("approx"):  # it loses the reciprocal; `.full` rescales
+        value = (abs(x) > 2.0**126).select(exact * 0 * operands[0].to("f64"), value)
     return rounded_to(value, type, "rn")
 
 
 def _moved(step: Step, name: str, exact: Value, limit: Value, precision: int) -> Value:
     """The farthest value of that precision within the limit, in this run's direction."""
-    direction = step.choice(name)
-
-    def farthest() -> list[Value]:
-        sign = direction.to("f64")
-        end = exact * sign + limit
-        spacing = binade(end).at_least(2.0**-1000) * 2.0 ** (1 - precision)
-        moves = (limit > 0) & exact.is_finite()
-        return [moves.select((end / spacing).floor() * spacing * sign, exact)]
-
-    return step.builder.lazily(direction.ne(0), farthest, [exact])[0]
+    sign = step.choice(name).to("f64")
+    end = exact * sign + limit
+    spacing = binade(end).at_least(2.0**-1000) * 2.0 ** (1 - precision)
+    moves = (limit > 0) & exact.is_finite() & sign.ne(0)
+    return moves.select((end / spacing).floor() * spacing * sign, exact)
 
 
 def _in_doubles(step: Step, x: Value) -> Value:
     """With `.ftz` these work on the upper word alone, to 1 ULP of its 21 bits."""
-    if step.opcode == "sqrt":
-        raise lacking(step.instruction)
     if not step.has("ftz"):
         exact = UNITS[step.opcode].exact(x)
         return _moved(step, step.opcode, exact, abs(exact) * 2.0**-52, 53)

@@ -7,7 +7,7 @@ from functools import reduce, wraps
 from ulpgate.approximations.codegen.ir import Value
 from ulpgate.approximations.codegen.rounding import odd_sum, two_sum
 from ulpgate.gpu.ptx.approximate import approximated
-from ulpgate.gpu.ptx.integers import comparison_results
+from ulpgate.gpu.ptx.integers import INTEGERS, LOGICAL, SCALARS, comparison_results, limits
 from ulpgate.gpu.ptx.kernel import TYPE_BITS, Operand
 from ulpgate.gpu.ptx.rounding import (
     FORMATS,
@@ -18,19 +18,23 @@ from ulpgate.gpu.ptx.rounding import (
     rounded_to,
 )
 from ulpgate.gpu.ptx.table import (
-    FLOATS,
-    INTEGERS,
-    ROUNDINGS,
     Step,
     as_type,
     instruction,
     is_below,
-    lacking,
     shifted_right,
     widened,
 )
 
-_RELATIONS = "eq ne lt le gt ge equ neu ltu leu gtu geu num nan"
+_RELATIONS = "eq|ne|lt|le|gt|ge|equ|neu|ltu|leu|gtu|geu|num|nan"
+_ROUNDING, _WHOLE = "rn|rz|rm|rp", "rni|rzi|rmi|rpi"
+_HALVES, _BFLOATS, _FP8 = "f16|f16x2", "bf16|bf16x2", "e4m3x2|e5m2x2"
+_SUMS = (
+    f"{_ROUNDING}? ftz? sat? f32", f"{_ROUNDING}? ftz? f32x2", f"{_ROUNDING}? f64",
+    f"rn? ftz? sat? {_HALVES}", f"rn? {_BFLOATS}",
+)  # fmt: skip
+_ROUNDED = f"{_ROUNDING} ftz? f32", f"{_ROUNDING} f64"
+_LARGEST_TF32 = (2 - 2.0**-10) * 2.0**127
 _TO_WHOLE: dict[str, Callable[[Value], Value]] = {
     "rni": Value.rint, "rzi": Value.trunc, "rmi": Value.floor, "rpi": lambda a: -(-a).floor(),
 }  # fmt: skip
@@ -79,17 +83,18 @@ def _sum(step: Step, a: Value, b: Value) -> Value:
     return (a + b).eq(0).select((-(-a - b)).to(total.type), total) if step.has("rm") else total
 
 
-@instruction("fma mad", FLOATS, f"{ROUNDINGS} ftz sat relu")
+@instruction("fma mad", f"{_ROUNDING} ftz? sat? f32", "rn f64")
+@instruction(
+    "fma", f"{_ROUNDING} ftz? f32x2", f"rn ftz? sat|relu? {_HALVES}", f"rn relu? {_BFLOATS}"
+)
 @_elementwise
 def _fma(step: Step, a: Value, b: Value, c: Value) -> Value:
     return _fused(step, a, b, c)
 
 
 def _fused(step: Step, a: Value, b: Value, c: Value) -> Value:
-    if step.type in ("f32", "f64") and not _mode(step):
+    if step.type in ("f32", "f32x2", "f64") and not _mode(step):
         return a.fma(b, c)
-    if step.type == "f64":
-        raise lacking(step.instruction)
     return _sum(step, a.to("f64") * b.to("f64"), c.to("f64"))
 
 
@@ -97,7 +102,7 @@ def plain_sum(step: Step, a: Value, b: Value) -> Value:
     return _rounded(step, a + b) if _is_native(step) else _sum(step, a.to("f64"), b.to("f64"))
 
 
-@instruction("add sub", FLOATS, f"{ROUNDINGS} ftz sat")
+@instruction("add sub", *_SUMS)
 @_elementwise
 def _add(step: Step, a: Value, b: Value, *factors: Value) -> Value:
     terms = a, -b if step.opcode == "sub" else b
@@ -110,7 +115,19 @@ def _add(step: Step, a: Value, b: Value, *factors: Value) -> Value:
     return total
 
 
-@instruction("mul", FLOATS, f"{ROUNDINGS} ftz sat")
+@instruction("add sub", f"{_ROUNDING}? sat? f32 f16|bf16")
+@instruction("fma", f"{_ROUNDING} sat? f32 f16|bf16")
+def _mixed(step: Step, *operands: Operand) -> Value:
+    """Only the last operand is an f32. The others are widened first."""
+    wide, (c,) = step.of_type("f32"), elements(step, operands[-1], "f32")
+    narrow = [elements(step, operand)[0] for operand in operands[:-1]]
+    if step.opcode == "fma":
+        return packed(wide, [_fused(wide, narrow[0], narrow[1], c)], "f32")
+    (a,) = narrow
+    return packed(wide, [plain_sum(wide, a, -c if step.opcode == "sub" else c)], "f32")
+
+
+@instruction("mul", *_SUMS)
 @_elementwise
 def _multiply(step: Step, a: Value, b: Value) -> Value:
     if step.type == "f64" and _mode(step):
@@ -118,7 +135,7 @@ def _multiply(step: Step, a: Value, b: Value) -> Value:
     return _rounded(step, a * b if _is_native(step) else a.to("f64") * b.to("f64"))
 
 
-@instruction("div", "f32 f64", f"{ROUNDINGS} ftz approx full")
+@instruction("div", *_ROUNDED, "approx|full ftz? f32")
 @_elementwise
 def _divide(step: Step, a: Value, b: Value) -> Value:
     return approximated(step, a, b) if step.which("approx full") else _quotient(step, a, b)
@@ -135,7 +152,8 @@ def _quotient(step: Step, a: Value, b: Value) -> Value:
     return _by_residual(step, a / b, -(a / b), abs(b), dividend, finite)
 
 
-@instruction("rcp sqrt", "f32 f64", f"{ROUNDINGS} ftz approx")
+@instruction("rcp sqrt", *_ROUNDED, "approx ftz? f32")
+@instruction("rcp", "approx ftz f64")
 @_elementwise
 def _invert(step: Step, a: Value) -> Value:
     if step.has("approx"):
@@ -147,23 +165,26 @@ def _invert(step: Step, a: Value) -> Value:
     return _rounded(step, a.to("f64").sqrt()) if _mode(step) else a.sqrt()
 
 
-instruction("lg2 sin cos", "f32", "approx ftz")(_elementwise(approximated))
-instruction("rsqrt", "f32 f64", "approx ftz")(_elementwise(approximated))
-instruction("ex2 tanh", FLOATS.removesuffix("f64"), "approx ftz")(_elementwise(approximated))
+_approximate = _elementwise(approximated)
+instruction("lg2 sin cos", "approx ftz? f32")(_approximate)
+instruction("rsqrt", "approx ftz? f32|f64")(_approximate)
+instruction("ex2", "approx ftz? f32", f"approx {_HALVES}", f"approx ftz {_BFLOATS}")(_approximate)
+instruction("tanh", f"approx f32|{_HALVES}|{_BFLOATS}")(_approximate)
 
 
-@instruction("abs neg", FLOATS, "ftz")
+@instruction("abs neg", f"ftz? f32|{_HALVES}", f"f64|{_BFLOATS}")
 @_elementwise
 def _sign(step: Step, a: Value) -> Value:
     return abs(a) if step.opcode == "abs" else -a
 
 
-@instruction("copysign", "f32 f64")
+@instruction("copysign", "f32|f64")
 def _copy_sign(step: Step, sign: Operand, size: Operand) -> Value:
     return step.integer(size).bits().copysign(step.integer(sign).bits()).bits()
 
 
-@instruction("min max", FLOATS, "ftz NaN xorsign abs")
+@instruction("min max", "f64", "ftz? NaN? abs? f32", f"ftz? NaN? {_HALVES}", f"NaN? {_BFLOATS}")
+@instruction("min max", f"ftz? NaN? xorsign abs f32|{_HALVES}", f"NaN? xorsign abs {_BFLOATS}")
 @_elementwise
 def _extremum(step: Step, a: Value, b: Value, *more: Value) -> Value:
     """-0 is less than +0. A NaN is passed over, unless the instruction says `.NaN`."""
@@ -179,7 +200,17 @@ def _extremum(step: Step, a: Value, b: Value, *more: Value) -> Value:
     return a.is_nan().select(a, a.copysign(signs)) if step.has("xorsign") else a
 
 
-@instruction("setp set", FLOATS, f"{_RELATIONS} and or xor ftz")
+_COMPARED = f"{_RELATIONS} {LOGICAL}"
+
+
+@instruction("setp", f"{_COMPARED} ftz? f32|{_HALVES}", f"{_COMPARED} f64|{_BFLOATS}")
+@instruction(
+    "set", f"{_COMPARED} ftz? u32|s32|f32|f16 f32", f"{_COMPARED} u32|s32|f32|f16|bf16 f32|f64"
+)
+@instruction(
+    "set", f"{_COMPARED} ftz? u16|s16|u32|s32|f16 f16", f"{_COMPARED} u16|s16|u32|s32|bf16 f16|bf16"
+)
+@instruction("set", f"{_COMPARED} ftz? u32|s32|f16x2 f16x2", f"{_COMPARED} u32|s32|bf16x2 bf16x2")
 def _compare(step: Step, left: Operand, right: Operand, *other: Operand) -> list[Value]:
     relation, tests = step.which(_RELATIONS), []
     for a, b in zip(elements(step, left), elements(step, right), strict=True):
@@ -192,7 +223,7 @@ def _compare(step: Step, left: Operand, right: Operand, *other: Operand) -> list
     return comparison_results(step, tests, other)
 
 
-@instruction("testp", "f32 f64", "finite infinite number notanumber normal subnormal")
+@instruction("testp", "finite|infinite|number|notanumber|normal|subnormal f32|f64")
 def _classify(step: Step, source: Operand) -> Value:
     """PTX counts the zeros as normal."""
     (a,) = elements(step, source)
@@ -203,18 +234,14 @@ def _classify(step: Step, source: Operand) -> Value:
     }[step.instruction.modifiers[0]]  # fmt: skip
 
 
-@instruction("slct", "s32 f32", "ftz")
+@instruction("slct", f"{SCALARS} s32", f"ftz? {SCALARS} f32")
 def _select_by_sign(step: Step, a: Operand, b: Operand, c: Operand) -> Value:
     test = step.integer(c) if step.type == "s32" else elements(step, c)[0]
     return (test >= 0).select(*(step.integer(item, step.instruction.types[0]) for item in (a, b)))
 
 
-def _limits(type: str) -> tuple[int, int]:
-    bits = TYPE_BITS[type]
-    return (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) if type[0] == "s" else (0, 2**bits - 1)
-
-
-@instruction("cvt", INTEGERS, f"{ROUNDINGS} ftz sat")
+@instruction("cvt", f"sat? {INTEGERS} {INTEGERS}", f"{_ROUNDING} ftz? sat? f32 {INTEGERS}")
+@instruction("cvt", f"{_ROUNDING} sat? f16|f64 {INTEGERS}", f"{_ROUNDING} bf16 {INTEGERS}")
 def _from_integer(step: Step, source: Operand) -> Value:
     target, signed = step.instruction.types[0], step.type[0] == "s"
     value = step.integer(source)
@@ -224,7 +251,7 @@ def _from_integer(step: Step, source: Operand) -> Value:
         return packed(step, [value.to("f32")], target)
     value = widened(value, signed)
     if target[0] in "su":
-        low, high = _limits(target)
+        low, high = limits(target)
         if signed:
             return value.at_least(low).at_most(min(high, 2**63 - 1))
         return value if high >= 2**63 else is_below(value, high).select(value, high)
@@ -238,13 +265,23 @@ def _from_integer(step: Step, source: Operand) -> Value:
 
 
 @instruction(
-    "cvt", f"{FLOATS} e4m3x2 e5m2x2", f"{ROUNDINGS} rna rni rzi rmi rpi ftz sat relu satfinite"
-)
+    "cvt",
+    f"{_WHOLE} ftz? sat? {INTEGERS} f32", f"{_WHOLE} sat? {INTEGERS} f16|f64",
+    f"{_WHOLE} {INTEGERS} bf16", f"{_WHOLE}? ftz? sat? f32 f32", f"{_WHOLE}? sat? f16 f16",
+    f"{_WHOLE}? sat? f64 f64", f"{_WHOLE}? bf16 bf16", "ftz? sat? f32 f16", "ftz? sat? f64 f32",
+    "sat? f64 f16", f"{_ROUNDING}? ftz? f32 bf16", f"{_ROUNDING}? f16|f64 bf16",
+    f"{_ROUNDING} ftz? sat? f32 f64", f"{_ROUNDING} ftz? sat? f16 f32", f"{_ROUNDING} sat? f16 f64",
+    f"{_ROUNDING} ftz? bf16 f32", f"{_ROUNDING} bf16 f64", f"{_ROUNDING}? bf16 f16",
+    f"rn|rz relu? satfinite? {_HALVES}|{_BFLOATS}|tf32 f32", "rna satfinite? tf32 f32",
+    f"rn satfinite relu? {_FP8} f32|f16x2|bf16x2", f"rn relu? f16x2 {_FP8}",
+)  # fmt: skip
 def _from_float(step: Step, *sources: Operand) -> Value:
     """Of two sources, the first goes to the upper half."""
     target = step.instruction.types[0]
     values = [value for source in sources[::-1] for value in elements(step, source)]
-    if to_whole := step.which(" ".join(_TO_WHOLE)):
+    if len(values) != (2 if target.endswith("x2") else 1):
+        raise TypeError("wrong number of sources")
+    if to_whole := step.which(_WHOLE):
         values = [_TO_WHOLE[to_whole](value) for value in values]
     if target[0] in "su":
         return _to_integer(step, values[0].to("f64"), target)
@@ -258,7 +295,7 @@ def _from_float(step: Step, *sources: Operand) -> Value:
 
 def _to_integer(step: Step, whole: Value, target: str) -> Value:
     """It clamps. NaN gives 0, or the top bit alone where either type has 64 bits."""
-    (low, high), bits = _limits(target), TYPE_BITS[target]
+    (low, high), bits = limits(target), TYPE_BITS[target]
     wrapped = (whole >= 2.0**63).select(whole - 2.0**64, whole).to("i64")
     result = (whole >= high).select(high if high < 2**63 else -1, wrapped)
     result = (whole <= low).select(low, result)
@@ -267,8 +304,8 @@ def _to_integer(step: Step, whole: Value, target: str) -> Value:
 
 
 def _to_tf32(step: Step, value: Value) -> Value:
-    if step.which("relu satfinite"):
-        raise lacking(step.instruction)
-    code = value.bits()
+    if step.has("satfinite"):
+        value = value.at_least(-_LARGEST_TF32).at_most(_LARGEST_TF32)
+    code = packed(step, [value], "f32").bits()
     half = 0x1000 if step.has("rna") else 0 if step.has("rz") else 0xFFF + (code >> 13 & 1)
     return value.is_nan().select(0x7FFFE000, code + half & -0x2000)

@@ -14,7 +14,7 @@ POLICIES = (
     "every product fused",
     "every product fused, and of two in one sum the second",
 )
-_FUSABLE_TYPES = frozenset({"f16", "f16x2", "bf16", "bf16x2", "f32", "f64"})
+_FUSABLE_TYPES = frozenset({"f16", "f16x2", "bf16", "bf16x2", "f32", "f32x2", "f64"})
 
 
 class _Product(NamedTuple):

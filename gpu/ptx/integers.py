@@ -2,18 +2,16 @@
 
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from functools import reduce
 
 from ulpgate.approximations.codegen.ir import Value
 from ulpgate.gpu.ptx.kernel import Operand
 from ulpgate.gpu.ptx.table import (
-    FLOATS,
-    INTEGERS,
     Step,
     as_type,
     instruction,
     is_below,
-    lacking,
     shifted_right,
     widened,
 )
@@ -21,18 +19,31 @@ from ulpgate.gpu.ptx.table import (
 LOGIC: dict[str, Callable[[Value, Value], Value]] = {
     "and": operator.and_, "or": operator.or_, "xor": operator.xor,
 }  # fmt: skip
-_WORDS = "b32 b64 u32 u64 s32 s64"
+LOGICAL = "and|or|xor?"
+_BITS, _SIGNED, _UNSIGNED = ("|".join(f"{kind}{bits}" for bits in (16, 32, 64)) for kind in "bsu")
+_NUMBERS, _WORDS = f"{_SIGNED}|{_UNSIGNED}", "u32|u64|s32|s64"
+INTEGERS, SCALARS = f"{_NUMBERS}|s8|u8", f"{_BITS}|{_NUMBERS}|f32|f64"
+# What the forms of `prmt` select, for each value of the selector's low two bits.
+_SELECTORS = {
+    "f4e": 0x6543_5432_4321_3210, "b4e": 0x0123_7012_6701_5670, "rc8": 0x3333_2222_1111_0000,
+    "ecl": 0x3333_3222_3211_3210, "ecr": 0x3210_2210_1110_0000, "rc16": 0x3232_1010_3232_1010,
+}  # fmt: skip
 
 
 def less(type: str, a: Value, b: Value) -> Value:
     return a < b if type[0] == "s" else is_below(a, b)
 
 
+def limits(type: str) -> tuple[int, int]:
+    bits = int(type[1:])
+    return (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) if type[0] == "s" else (0, 2**bits - 1)
+
+
 def _flag(test: Value, like: Value) -> Value:
     return test.select(test.builder.const(1, like.type), 0)
 
 
-@instruction("mov", f"{INTEGERS} {FLOATS} pred")
+@instruction("mov", f"{SCALARS}|pred|b8|s8|u8|f16|f16x2|bf16|bf16x2")
 def _move(step: Step, source: Operand) -> Value | list[Value]:
     """Also packs a vector into a register, and unpacks one, lowest part first."""
     target = step.instruction.operands[0]
@@ -47,28 +58,28 @@ def _move(step: Step, source: Operand) -> Value | list[Value]:
     return held if held.type == f"f{step.bits}" else as_type(held, step.type)
 
 
-@instruction("cvta", "u32 u64", "to global shared shared::cta local const")
+@instruction("cvta", "to? global|shared|shared::cta|local|const u32|u64")
 def _convert_address(step: Step, source: Operand) -> Value:
     """Each variable has one address, which serves in every space."""
     return step.integer(source)
 
 
-@instruction("selp", f"{INTEGERS} f32 f64")
+@instruction("selp", SCALARS)
 def _select(step: Step, a: Operand, b: Operand, test: Operand) -> Value:
     return step.integer(test, "pred").select(step.integer(a), step.integer(b))
 
 
-@instruction("and or xor", f"{INTEGERS} pred")
+@instruction("and or xor", f"{_BITS}|pred")
 def _logic(step: Step, a: Operand, b: Operand) -> Value:
     return LOGIC[step.opcode](step.integer(a), step.integer(b))
 
 
-@instruction("not", f"{INTEGERS} pred")
+@instruction("not", f"{_BITS}|pred")
 def _not(step: Step, a: Operand) -> Value:
     return step.integer(a) ^ -1
 
 
-@instruction("cnot", INTEGERS)
+@instruction("cnot", _BITS)
 def _c_not(step: Step, a: Operand) -> Value:
     return _flag(step.integer(a).eq(0), step.integer(a))
 
@@ -96,12 +107,13 @@ def _sum(step: Step, a: Value, b: Value, carry: tuple[Operand, ...]) -> Value | 
     return [total, _flag(wraps[0] | wraps[1], total)]
 
 
-@instruction("add sub addc subc", INTEGERS, "cc sat")
+@instruction("add sub", _NUMBERS, "sat s32", f"cc {_WORDS}")
+@instruction("addc subc", f"cc? {_WORDS}")
 def _add(step: Step, a: Operand, b: Operand, *carry: Operand) -> Value | list[Value]:
     return _sum(step, step.integer(a), step.integer(b), carry)
 
 
-@instruction("mul", INTEGERS, "lo hi wide")
+@instruction("mul", f"lo|hi {_NUMBERS}", "wide s16|u16|s32|u32")
 def _multiply(step: Step, left: Operand, right: Operand) -> Value:
     a, b, signed = step.integer(left), step.integer(right), step.type[0] == "s"
     if not step.which("hi wide"):
@@ -116,7 +128,8 @@ def _multiply(step: Step, left: Operand, right: Operand) -> Value:
     return high - (a >> 63 & b) - (b >> 63 & a) if signed else high
 
 
-@instruction("mad madc", INTEGERS, "lo hi wide cc")
+@instruction("mad", f"lo|hi {_NUMBERS}", "wide s16|u16|s32|u32", f"lo|hi cc {_WORDS}")
+@instruction("madc", f"lo|hi cc? {_WORDS}")
 def _multiply_add(
     step: Step, a: Operand, b: Operand, c: Operand, *carry: Operand
 ) -> Value | list[Value]:
@@ -124,7 +137,7 @@ def _multiply_add(
     return _sum(step, _multiply(step, a, b), addend, carry)
 
 
-@instruction("mul24 mad24", "u32 s32", "lo hi")
+@instruction("mul24 mad24", "lo|hi u32|s32")
 def _multiply_24(step: Step, a: Operand, b: Operand, *addend: Operand) -> Value:
     x, y = (step.integer(v).to("i64") << 40 for v in (a, b))
     shift = operator.rshift if step.type[0] == "s" else shifted_right
@@ -132,7 +145,7 @@ def _multiply_24(step: Step, a: Operand, b: Operand, *addend: Operand) -> Value:
     return reduce(operator.add, map(step.integer, addend), product)
 
 
-@instruction("div rem", INTEGERS)
+@instruction("div rem", _NUMBERS)
 def _divide(step: Step, left: Operand, right: Operand) -> Value:
     """PTX leaves division by zero to the machine; this one gives all ones."""
     a, b, signed = step.integer(left), step.integer(right), step.type[0] == "s"
@@ -148,7 +161,7 @@ def _divide(step: Step, left: Operand, right: Operand) -> Value:
     return b.eq(0).select(-1, result)
 
 
-@instruction("neg abs", INTEGERS)
+@instruction("neg abs", _SIGNED)
 def _negate(step: Step, source: Operand) -> Value:
     a = step.integer(source)
     return -a if step.opcode == "neg" else (a < 0).select(-a, a)
@@ -158,24 +171,34 @@ def extremum(opcode: str, type: str, a: Value, b: Value) -> Value:
     return (less(type, a, b) if opcode == "min" else less(type, b, a)).select(a, b)
 
 
-@instruction("min max", INTEGERS, "relu")
+@instruction("min max", _NUMBERS, "relu s32")
 def _extremum(step: Step, a: Operand, b: Operand) -> Value:
     result = extremum(step.opcode, step.type, step.integer(a), step.integer(b))
     return result.at_least(0) if step.has("relu") else result
 
 
-@instruction("sad", INTEGERS)
+@instruction("sad", _NUMBERS)
 def _absolute_difference(step: Step, left: Operand, right: Operand, c: Operand) -> Value:
     a, b = step.integer(left), step.integer(right)
     return step.integer(c) + less(step.type, a, b).select(b - a, a - b)
 
 
-@instruction("dp4a", "u32 s32")
+@instruction("add min max", "s16x2|u16x2")
+@instruction("min max", "relu s16x2")
+def _by_halves(step: Step, *operands: Operand) -> Value:
+    low = step.of_type(step.type.removesuffix("x2"))
+    high = replace(low, fetch=lambda operand, _: step.integer(operand) >> 16)
+    meaning: Callable[..., Value] = _add if step.opcode == "add" else _extremum  # type: ignore[assignment]
+    return meaning(low, *operands) & 0xFFFF | meaning(high, *operands) << 16
+
+
+@instruction("dp4a", "u32|s32 u32|s32")
+@instruction("dp2a", "lo|hi u32|s32 u32|s32")
 def _dot_product(step: Step, a: Operand, b: Operand, c: Operand) -> Value:
-    total = step.integer(c)
-    for shift in range(0, 32, 8):
-        operands = zip((a, b), step.instruction.types, strict=True)
-        x, y = (as_type(step.integer(v) >> shift, f"{type[0]}8") for v, type in operands)
+    total, (left, right), bits = step.integer(c), step.instruction.types, 32 // int(step.opcode[2])
+    for slot in range(32 // bits):
+        x = as_type(step.integer(a) >> slot * bits, f"{left[0]}{bits}")
+        y = as_type(step.integer(b) >> slot * 8 + (16 if step.has("hi") else 0), f"{right[0]}8")
         total += x * y
     return total
 
@@ -188,7 +211,8 @@ def _shift(value: Value, count: Value, op: str) -> Value:
     return shifted if op == "shr" else inside.select(shifted, 0)
 
 
-@instruction("shl shr", INTEGERS)
+@instruction("shl", _BITS)
+@instruction("shr", f"{_BITS}|{_NUMBERS}")
 def _shift_by(step: Step, a: Operand, count: Operand) -> Value:
     op = "lshr" if step.opcode == "shr" and step.type[0] != "s" else step.opcode
     return _shift(step.integer(a), step.integer(count, "u32"), op)
@@ -198,18 +222,22 @@ def _joined(step: Step, low: Operand, high: Operand) -> Value:
     return widened(step.integer(low), False) | step.integer(high).to("i64") << 32
 
 
-@instruction("shf", "b32", "l r clamp wrap")
+@instruction("shf", "l|r clamp|wrap b32")
 def _funnel_shift(step: Step, low: Operand, high: Operand, given: Operand) -> Value:
     count = widened(step.integer(given), False)
     count = count & 31 if step.has("wrap") else count.at_most(32)
     return _joined(step, low, high) >> (32 - count if step.has("l") else count)
 
 
-@instruction("prmt", "b32")
-def _permute(step: Step, low: Operand, high: Operand, selectors: Operand) -> Value:
-    result = step.builder.const(0, "i32")
+@instruction("prmt", f"{'|'.join(_SELECTORS)}? b32")
+def _permute(step: Step, low: Operand, high: Operand, control: Operand) -> Value:
+    result, selectors = step.builder.const(0, "i32"), step.integer(control)
+    if mode := step.which(" ".join(_SELECTORS)):
+        selectors = (
+            step.builder.const(_SELECTORS[mode], "i64") >> (selectors.to("i64") & 3) * 16
+        ).to("i32")
     for slot in range(4):
-        selector = step.integer(selectors) >> 4 * slot
+        selector = selectors >> 4 * slot
         byte = (_joined(step, low, high) >> ((selector & 7) << 3).to("i64")).to("i32")
         result |= ((selector & 8).ne(0).select(byte << 24 >> 31, byte) & 255) << 8 * slot
     return result
@@ -217,6 +245,35 @@ def _permute(step: Step, low: Operand, high: Operand, selectors: Operand) -> Val
 
 def _ones(count: Value, like: Value) -> Value:
     return _shift(count.builder.const(-1, like.type), count, "shl") ^ -1
+
+
+def _bit_count(step: Step, operand: Operand) -> Value:
+    return step.integer(operand) & 31 if step.has("wrap") else step.integer(operand)
+
+
+@instruction("bmsk", "clamp|wrap b32")
+def _mask(step: Step, first: Operand, length: Operand) -> Value:
+    start = _bit_count(step, first)
+    return _shift(_ones(_bit_count(step, length), start), start, "shl")
+
+
+@instruction("szext", "clamp|wrap u32|s32")
+def _extend(step: Step, source: Operand, length: Operand) -> Value:
+    a = step.integer(source)
+    kept = _ones(_bit_count(step, length), a)
+    sign = (kept ^ shifted_right(kept, 1)) & (-1 if step.type == "s32" else 0)
+    return (a & kept ^ sign) - sign
+
+
+@instruction(
+    "cvt", "pack sat u16|s16 s32", "pack sat u8|s8 s32 b32", "pack sat u2|s2|u4|s4 s32 b32"
+)
+def _pack(step: Step, high: Operand, low: Operand, *above: Operand) -> Value:
+    type = step.which("u2 s2 u4 s4") or step.instruction.types[0]
+    (least, most), bits = limits(type), int(type[1:])
+    a, b = (step.integer(v, "s32").at_least(least).at_most(most) & 2**bits - 1 for v in (high, low))
+    both: Value = a << bits | b
+    return both | step.integer(above[0]) << 2 * bits if bits < 16 else both
 
 
 @instruction("bfe", _WORDS)
@@ -228,20 +285,20 @@ def _extract(step: Step, source: Operand, first: Operand, length: Operand) -> Va
     return (_shift(a, start, "shr") ^ sign) & _ones(count, a) ^ sign
 
 
-@instruction("bfi", _WORDS)
+@instruction("bfi", "b32|b64")
 def _insert(step: Step, part: Operand, whole: Operand, first: Operand, length: Operand) -> Value:
     a, b, start = step.integer(part), step.integer(whole), step.integer(first, "u8")
     field = _shift(_ones(step.integer(length, "u8"), a), start, "shl")
     return (_shift(a, start, "shl") ^ b) & field ^ b
 
 
-@instruction("clz popc brev", _WORDS)
+@instruction("clz popc brev", "b32|b64")
 def _count(step: Step, a: Operand) -> Value:
     op = {"clz": "ctlz", "popc": "ctpop", "brev": "bitreverse"}[step.opcode]
     return step.builder.apply(op, step.integer(a))
 
 
-@instruction("bfind", _WORDS, "shiftamt")
+@instruction("bfind", f"shiftamt? {_WORDS}")
 def _find(step: Step, source: Operand) -> Value:
     a = step.integer(source)
     a = a ^ a >> step.bits - 1 if step.type[0] == "s" else a
@@ -253,8 +310,8 @@ def comparison_results(step: Step, tests: list[Value], other: tuple[Operand, ...
     """What `setp` or `set` writes, given a test for each element of its operands."""
     if step.opcode == "setp" and len(tests) == 1:
         tests = [tests[0], ~tests[0]][: len(step.instruction.targets)]
-    for operand in other:
-        combine = LOGIC[step.which("and or xor")]
+    if other or step.which("and or xor"):
+        (operand,), combine = other, LOGIC[step.which("and or xor")]
         tests = [combine(test, step.integer(operand, "pred")) for test in tests]
     if step.opcode == "setp":
         return tests
@@ -264,11 +321,20 @@ def comparison_results(step: Step, tests: list[Value], other: tuple[Operand, ...
     return [parts[0] & 0xFFFF | parts[1] << 16] if len(parts) == 2 else parts
 
 
-@instruction("setp set", INTEGERS, "eq ne lt le gt ge lo ls hi hs and or xor")
+_COMPARED = {
+    f"eq|ne {LOGICAL}": _BITS,
+    f"eq|ne|lt|le|gt|ge {LOGICAL}": _NUMBERS,
+    f"lo|ls|hi|hs {LOGICAL}": _UNSIGNED,
+}
+
+
+@instruction("setp", *(f"{words} {types}" for words, types in _COMPARED.items()))
+@instruction(
+    "set", *(f"{words} u32|s32|f32|f16|bf16 {types}" for words, types in _COMPARED.items())
+)
 def _compare(step: Step, left: Operand, right: Operand, *other: Operand) -> list[Value]:
     a, b = step.integer(left), step.integer(right)
-    if not (relation := step.which("eq ne lt le gt ge lo ls hi hs")):
-        raise lacking(step.instruction)
+    relation = step.which("eq ne lt le gt ge lo ls hi hs")
     if relation in ("le", "ls", "gt", "hi"):
         a, b = b, a
     test = a.eq(b) if relation in ("eq", "ne") else less(step.type, a, b)

@@ -14,6 +14,7 @@ from ulpgate.gpu.ptx.kernel import TYPE_BITS, Immediate, KernelError, Location, 
 NAME = r"[A-Za-z_$%][\w$]*"
 _MAX_VARIABLE_BYTES = 1 << 22
 _COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
+_INLINE_ASSEMBLY = re.compile(r"// begin inline asm.*?(?:// end inline asm|\Z)", re.DOTALL)
 _ITEM = re.compile(
     rf"""\s*(?P<item>
         \.(?:version|address_size)\s+[\d.]+ | \.target\s+\w+(?:\s*,\s*\w+)*
@@ -78,6 +79,8 @@ class Module:
 
 def parse(text: str, is_users: Callable[[str], bool] | None = None) -> Module:
     """Locations are in the source files that `is_users` accepts, or without it in the PTX."""
+    # Inside inline assembly, LLVM's `.loc` counts the assembly's own lines on from the source's.
+    text = _INLINE_ASSEMBLY.sub(lambda found: re.sub(r"\.loc\b.*", "", found[0]), text)
     text = _COMMENT.sub(lambda found: found[1] or " " + "\n" * found[0].count("\n"), text)
     text = text.lstrip("\ufeff").rstrip("\0 \t\r\n")
     files = dict(re.findall(r'\.file\s+(\d+)\s+"([^"]*)"', text))

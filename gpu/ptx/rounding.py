@@ -6,7 +6,7 @@ from ulpgate.approximations.codegen.ir import Value
 from ulpgate.approximations.codegen.rounding import rounded
 from ulpgate.approximations.numbers.formats import BF16, FP8E4M3, FP8E5M2, FP16, FP32
 from ulpgate.gpu.ptx.kernel import Operand
-from ulpgate.gpu.ptx.table import Step
+from ulpgate.gpu.ptx.table import Step, as_type
 
 # A value of any of these is held in an f32. A packed type has two of them.
 FORMATS = {"f32": FP32, "f16": FP16, "bf16": BF16, "e4m3": FP8E4M3, "e5m2": FP8E5M2}
@@ -56,7 +56,9 @@ def elements(step: Step, operand: Operand, type: str = "") -> list[Value]:
     """A floating-point operand's one or two values, lowest first, flushed if `.ftz` says so."""
     type = type or step.type
     kind = element_type(type)
-    if kind in ("f32", "f64"):
+    if type == "f32x2":
+        values = [(step.integer(operand, type) >> shift).to("i32").bits() for shift in (0, 32)]
+    elif kind in ("f32", "f64"):
         held = step.fetch(operand, type)
         values = [held if held.type == kind else step.integer(operand, type).bits()]
     else:
@@ -78,6 +80,8 @@ def packed(step: Step, values: list[Value], type: str) -> Value:
         if step.has("relu"):
             value = (value <= 0).select(0, value)
         parts.append(value if kind in ("f32", "f64") else encoded(value, kind))
+    if type == "f32x2":
+        parts = [as_type(part, "b64") for part in parts]
     return parts[0] if len(parts) == 1 else parts[0] | parts[1] << FORMATS[kind].bits
 
 

@@ -7,37 +7,49 @@ are wanted.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, TypeVar
 
 from ulpgate.approximations.codegen.ir import Builder, Value
 from ulpgate.gpu.ptx.kernel import TYPE_BITS, Instruction, Operand, UnsupportedError
 
 FLOATS = "f16 f16x2 bf16 bf16x2 f32 f64"
-INTEGERS = " ".join(name for name in TYPE_BITS if name[0] in "bsu" and name[1].isdigit())
-ROUNDINGS = "rn rz rm rp"
 Meaning = TypeVar("Meaning", bound=Callable[..., Any])
+# By opcode: each form that it takes, and what that means.
+TABLE: dict[str, list[tuple[str, Callable[..., Value | Sequence[Value]]]]] = {}
 
 
-class Row(NamedTuple):
-    meaning: Callable[..., Value | Sequence[Value]]
-    modifiers: frozenset[str]
-
-
-# By opcode and last type.
-TABLE: dict[tuple[str, str], Row] = {}
-
-
-def instruction(opcodes: str, types: str, modifiers: str = "") -> Callable[[Meaning], Meaning]:
+def instruction(opcodes: str, *forms: str) -> Callable[[Meaning], Meaning]:
     """Adds rows. A meaning takes a `Step` and the sources, and gives the targets' values."""
 
     def add(meaning: Meaning) -> Meaning:
-        row = Row(meaning, frozenset(modifiers.split()))
-        TABLE.update({(opcode, type): row for opcode in opcodes.split() for type in types.split()})
+        for opcode in opcodes.split():
+            TABLE.setdefault(opcode, []).extend((form, meaning) for form in forms)
         return meaning
 
     return add
+
+
+@cache
+def matches(modifiers: tuple[str, ...], form: str) -> bool:
+    """In a form such as `rn|rz ftz? f16|bf16 f32`, each slot takes one modifier, or with `?` none.
+
+    As in ptxas, only the types must come in order.
+    """
+    words = sorted(modifiers, key=lambda word: word in TYPE_BITS)
+    for slot in form.split():
+        choices = slot.removesuffix("?").split("|")
+        found = [
+            word for word in (words[:1] if choices[0] in TYPE_BITS else words) if word in choices
+        ]
+        if found:
+            words.remove(found[0])
+        elif not slot.endswith("?"):
+            return False
+    return not words
 
 
 def lacking(made: Instruction) -> UnsupportedError:
@@ -71,7 +83,9 @@ class Step:
 
     def which(self, modifiers: str) -> str:
         """The first of the instruction's modifiers that is among these, or nothing."""
-        return next((word for word in self.instruction.modifiers if word in modifiers.split()), "")
+        return next(
+            (word for word in self.instruction.modifiers if word in re.split("[ |]", modifiers)), ""
+        )
 
     def integer(self, operand: Operand, type: str = "") -> Value:
         """An operand's bits, extended as its type says."""
@@ -79,12 +93,16 @@ class Step:
         return as_type(self.fetch(operand, type), type)
 
     def results(self) -> Sequence[Value]:
-        made = self.instruction
-        row = TABLE.get((made.opcode, self.type)) if made.types else None
-        if not row or not set(made.modifiers) - set(made.types) <= row.modifiers:
-            raise lacking(made)
-        results = row.meaning(self, *made.sources)
-        return [results] if isinstance(results, Value) else results
+        for form, meaning in TABLE.get(self.opcode, []):
+            if matches(self.instruction.modifiers, form):
+                results = meaning(self, *self.instruction.sources)
+                return [results] if isinstance(results, Value) else results
+        raise lacking(self.instruction)
+
+    def of_type(self, type: str) -> Step:
+        """The same instruction, with this one type in place of its own."""
+        others = [word for word in self.instruction.modifiers if word not in TYPE_BITS]
+        return replace(self, instruction=replace(self.instruction, modifiers=(*others, type)))
 
 
 def as_type(held: Value, type: str) -> Value:

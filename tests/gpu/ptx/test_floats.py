@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from tests.gpu.ptx.harness import Program
+from ulpgate.gpu.ptx.kernel import UnsupportedError
 from ulpgate.gpu.ptx.simulator import Outcome
 
 TYPES = {
@@ -268,3 +269,73 @@ def test_only_unpinned_products_and_sums_may_fuse():
     for text, wanted in zip(texts, ({0, -e * e}, {0}), strict=True):
         outcomes = [Outcome(), *(program := Program([text])).simulator.other_outcomes()]
         assert {values(program(*given, outcome=one)[text], "f32")[0] for one in outcomes} == wanted
+
+
+def test_the_nominal_quotient_and_tanh_are_correctly_rounded():
+    a, b, _ = operands("f32")
+    quotient = rounded(operator.truediv, (a, b), "f32")
+    expected = {
+        "div.full.f32 d32, a32, b32": quotient,
+        "div.approx.f32 d32, a32, b32": np.where(abs(b) > 2.0**126, a * (0 / b), quotient),
+        "tanh.approx.f32 d32, a32": rounded(gmpy2.tanh, [a], "f32"),
+    }
+    check({text: ("f32", wanted) for text, wanted in expected.items()}, "f32", [a, b])
+
+
+def test_the_other_outcomes_keep_what_the_hardware_is_known_to_do():
+    """Its tanh is x below 2**-8 and 1 from 8, and its quotient is a product with a reciprocal."""
+    tanh, divide = texts = "tanh.approx.f32 d32, a32", "div.full.f32 d32, a32, b32"
+    program, given = Program(texts), [codes(row, "f32") for row in ([2**-9, 8, 41], [1, 1, 41])]
+    for direction in (1, -1):
+        found = program(*given, outcome=Outcome("tanh", direction))[tanh]
+        assert values(found, "f32").tolist() == [2**-9, 1, 1]
+    low, high = (program(*given, outcome=Outcome("rcp", side))[divide][2] for side in (-1, 1))
+    assert values(low, "f32") <= np.float32(41) * np.float32(1 / 41) < 1 <= values(high, "f32")
+
+
+@pytest.mark.parametrize("type", ["f16", "bf16"])
+def test_mixed_forms_widen_their_operands_and_round_to_f32(type):
+    (a, b, _), c = operands(type), operands("f32")[2]
+    expected = {}
+    for mode in MODES:
+        for name, columns in (("add", (a, c)), ("sub", (a, c)), ("fma", (a, b, c))):
+            sources = "a16, b16, c32" if name == "fma" else "a16, c32"
+            wanted = rounded(EXACT[name], columns, "f32", mode)
+            expected[f"{name}.{mode}.f32.{type} d32, {sources}"] = wanted
+    for text, found in Program(expected)(codes(a, type), codes(b, type), codes(c, "f32")).items():
+        assert_same(found, "f32", expected[text], text)
+
+
+def test_pairs_of_f32():
+    columns = operands("f32")
+    pairs = [codes(v, "f32") | codes(v[::-1], "f32").astype(np.uint64) << 32 for v in columns]
+    expected = {
+        "add.f32x2 d64, a64, b64": rounded(operator.add, columns[:2], "f32"),
+        "mul.rp.f32x2 d64, a64, b64": rounded(operator.mul, columns[:2], "f32", "rp"),
+        "fma.rn.f32x2 d64, a64, b64, c64": rounded(gmpy2.fma, columns, "f32"),
+    }
+    for text, found in Program(expected)(*pairs).items():
+        assert_same(found, "f32", expected[text], text)
+        assert_same(found >> 32, "f32", expected[text][::-1], text)
+
+
+def test_tf32_saturates_and_rectifies():
+    largest, given = (2 - 2**-10) * 2.0**127, [math.inf, -3.4028234e38, 1 + 2**-11, math.nan]
+    expected = {
+        "cvt.rna.satfinite.tf32.f32 d32, a32": [largest, -largest, 1 + 2**-10, math.nan],
+        "cvt.rn.relu.tf32.f32 d32, a32": [math.inf, 0, 1, math.nan],
+    }
+    check({text: ("f32", wanted) for text, wanted in expected.items()}, "f32", [given])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "add.f16.f32", "add.rz.f16", "add.rn.rz.f32", "mul.f32.f16", "div.f32", "fma.f32",
+        "add.sat.f64", "add.sat.u32", "mul.u32", "mad.hi.sat.s32", "ex2.approx.bf16",
+        "cvt.f16.f32", "cvt.rn.e4m3x2.f32", "cvt.rs.f16x2.f32", "fma.rn.oob.f16", "setp.lo.s32",
+    ],
+)  # fmt: skip
+def test_a_form_is_never_run_as_its_neighbour(name):
+    with pytest.raises(UnsupportedError, match=f"lacks the instruction `{name}`"):
+        Program([f"{name} d32, a32, b32"])

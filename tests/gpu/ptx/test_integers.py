@@ -109,3 +109,52 @@ def test_bits():
             held(a >> at, "u8") * held(b >> at, "s8") for at in range(0, 32, 8)
         ),
     }, "u32")  # fmt: skip
+
+
+def halves(value, type):
+    return held(value, type), held(value >> 16, type)
+
+
+def packed(bits, *parts):
+    return sum(part % 2**bits << bits * slot for slot, part in enumerate(parts))
+
+
+def test_packing_and_packed_forms():
+    def by_halves(meaning, type):
+        return lambda a, b, c: packed(16, *map(meaning, halves(a, type), halves(b, type)))
+
+    def saturated(bits, low):
+        def meaning(a, b, c):
+            both = packed(bits, *(min(max(v, low), low + 2**bits - 1) for v in (b, a)))
+            return both | c << 2 * bits
+
+        return meaning
+
+    meanings = {
+        "cvt.pack.sat.s16.s32 d32, a32, b32": saturated(16, -(2**15)),
+        "cvt.pack.sat.u8.s32.b32 d32, a32, b32, c32": saturated(8, 0),
+        "cvt.pack.sat.s4.s32.b32 d32, a32, b32, c32": saturated(4, -8),
+        "add.u16x2 d32, a32, b32": by_halves(operator.add, "u16"),
+        "min.u16x2 d32, a32, b32": by_halves(min, "u16"),
+        "max.relu.s16x2 d32, a32, b32": by_halves(lambda a, b: max(a, b, 0), "s16"),
+        "dp2a.hi.s32.u32 d32, a32, b32, c32": lambda a, b, c: (
+            c + held(a, "s16") * (b >> 16 & 255) + (a >> 16) * (b >> 24 & 255)
+        ),
+    }
+    check(meanings, "s32")
+
+
+def test_masks_extensions_and_the_modes_of_prmt():
+    def picked(rows):  # the ISA's table, whose rows name the highest byte first
+        return lambda a, b, c: packed(8, *((a | b << 32) >> 8 * int(i) for i in rows[c & 3][::-1]))
+
+    meanings = {
+        "bmsk.wrap.b32 d32, a32, b32": lambda a, b, c: 2 ** (b & 31) - 1 << (a & 31),
+        "bmsk.clamp.b32 d32, a32, b32": lambda a, b, c: 2 ** min(b, 32) - 1 << min(a, 32),
+        "szext.wrap.u32 d32, a32, b32": lambda a, b, c: a % 2 ** (b & 31),
+        "szext.clamp.s32 d32, a32, b32": lambda a, b, c: held(a, f"s{min(b, 32)}") if b else 0,
+        "prmt.b32.f4e d32, a32, b32, c32": picked(["3210", "4321", "5432", "6543"]),
+        "prmt.b32.b4e d32, a32, b32, c32": picked(["5670", "6701", "7012", "0123"]),
+        "prmt.b32.ecr d32, a32, b32, c32": picked(["0000", "1110", "2210", "3210"]),
+    }
+    check(meanings, "u32")

@@ -12,6 +12,7 @@ from typing import Any
 from ulpgate.approximations.numbers.formats import Array
 from ulpgate.io.files import read_request_file, read_text
 from ulpgate.io.functions import load_function
+from ulpgate.io.includes import folders_of, with_headers
 from ulpgate.io.tensors import load_tensor
 from ulpgate.schema.errors import RequestError
 from ulpgate.schema.fields import CODE_FIELDS
@@ -20,7 +21,11 @@ from ulpgate.schema.request import ROLES
 TENSOR_FILE = re.compile(r"(.+?\.(?:npy|npz|safetensors))(?::(.+))?", re.IGNORECASE)
 _CODE_FILE = re.compile(r"(.+\.(c|h|cu|cuh|ptx|py))(?:::?([^\W\d].*))?", re.IGNORECASE)
 _FIELD_OF_SUFFIX = {"c": "c", "h": "c", "cu": "cuda", "cuh": "cuda", "ptx": "ptx", "py": "function"}
-_REPLACES = {"ranges": ("points", "tensors"), "points": ("ranges",), "tensors": ("ranges",)}
+_REPLACES = {
+    "ranges": ("points", "tensors", "origins"),
+    "points": ("ranges", "origins"),
+    "tensors": ("ranges",),
+}
 _FILE_KEYS = {"file": None, "c_file": "c", "cuda_file": "cuda", "ptx_file": "ptx"}
 
 
@@ -53,9 +58,10 @@ def load_request(
         fields = {name: fields[name] for name in fields if name not in replaced} | layer | merged
         folders |= dict.fromkeys(layer, starts)
     fields.pop("file", None)
+    include = _include_folders(fields.pop("include", []), folders.get("include", []))
     for role in ROLES:
         if role in fields:
-            fields[role] = _with_code(role, fields[role], folders[role], is_local)
+            fields[role] = _with_code(role, fields[role], folders[role], include, is_local)
     if "tensors" in fields:
         tensors, points = fields.pop("tensors"), fields.get("points", {})
         if not isinstance(tensors, dict) or not isinstance(points, dict):
@@ -66,6 +72,7 @@ def load_request(
             name: read_tensor(f"tensors.{name}", given, folders["tensors"])
             for name, given in tensors.items()
         }
+        fields["origins"] = {name: _origin(given) for name, given in tensors.items()}
     return fields
 
 
@@ -75,6 +82,15 @@ def _found(name: str, folders: Sequence[Path]) -> Path:
     if len(found) > 1:
         raise RequestError("file", f"'{name}' may be {paths[0]} or {paths[1]}; rename one")
     return next(iter(found.values()), paths[-1])
+
+
+def _origin(given: str | dict[str, str]) -> str:
+    return given if isinstance(given, str) else f"{given['file']}:{given['name']}"
+
+
+def _include_folders(given: Any, folders: Sequence[Path]) -> tuple[Path, ...]:
+    listed = given if isinstance(given, list | tuple) else [given]
+    return folders_of([_found(str(name), folders) for name in listed])
 
 
 def read_tensor(field: str, given: Any, folders: Sequence[Path] = (Path(),)) -> Array:
@@ -100,7 +116,9 @@ def _is_path(text: str, folders: Sequence[Path]) -> bool:
     return bool(named)
 
 
-def _with_code(role: str, side: Any, folders: Sequence[Path], is_local: bool) -> Any:
+def _with_code(
+    role: str, side: Any, folders: Sequence[Path], include: Sequence[Path], is_local: bool
+) -> Any:
     if isinstance(side, str) and _is_path(side, folders):
         side = {"file": side}
     if not isinstance(side, dict):
@@ -113,8 +131,16 @@ def _with_code(role: str, side: Any, folders: Sequence[Path], is_local: bool) ->
         raise RequestError(f"{role}.{keys[0]}", "give one file, or the code itself, and not both")
     rest, text = dict(side), str(side[keys[0]]).strip()
     del rest[keys[0]]
+
+    def with_source(field: str, path: Path) -> dict[str, Any]:
+        code = {field: read_text(path, role)}
+        if field == "cuda":
+            own = _include_folders(rest.pop("include", []), folders)
+            code |= with_headers(path, [*own, *include])
+        return code | rest
+
     if field := _FILE_KEYS[keys[0]]:
-        return {field: read_text(_found(text, folders), role), **rest}
+        return with_source(field, _found(text, folders))
     if not (named := _CODE_FILE.fullmatch(text)):
         cause = f"expected a .c, .cu or .ptx file, or FILE.py:NAME, and not '{text[:100]}'"
         raise RequestError(role, cause)
@@ -126,4 +152,4 @@ def _with_code(role: str, side: Any, folders: Sequence[Path], is_local: bool) ->
     if name:
         cause = f"only a .py file takes ':{name[:100]}'; a kernel's name goes in `launch`"
         raise RequestError(role, cause)
-    return {field: read_text(path, role), **rest}
+    return with_source(field, path)

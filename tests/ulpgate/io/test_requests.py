@@ -42,6 +42,7 @@ def test_layers_and_where_their_paths_start(write, tmp_path):
     own = {"file": "sub/r.toml", "seed": 2}
     fields = load_request(own, defaults, tmp_path)
     assert fields.pop("points")["x"].tolist() == [2.0]
+    assert fields.pop("origins") == {"x": "x.npz:b"}
     assert fields == {"candidate": {"c": "inner"}, "dtype": "bf16", "samples": 9, "seed": 2}
     write("f.c", "outer")
     with pytest.raises(RequestError, match="may be"):

@@ -55,12 +55,17 @@ def find_ruin(got: OnnxValue, wanted: OnnxValue, dtype: str) -> Ruin | None:
         return None
     # Integers flip at a near tie, so one of them alone shows nothing.
     typical = np.quantile(sizes[is_live], 0.75) if is_float else np.inf
-    is_glaring, found = np.abs(errors) > limit * np.maximum(sizes, typical), []
+    is_glaring = np.abs(errors) > limit * np.maximum(sizes, typical)
+    is_live, found = is_live | is_wrong, []
     for axes in _slicings(wanted.shape):
         wrong = is_wrong.sum(axes, np.int32, keepdims=True)
-        # Rounding alone swamps a few values near zero, in some slice of a large tensor.
-        are_many = wrong >= 3 + np.log10(wrong.size)
-        if not (is_clear := are_many | is_glaring.any(axes, keepdims=True)).any():
+        # Rounding alone swamps a few values near zero, in some slice of a large tensor. So few
+        # count only if they are most of their slice, and one is off beside a typical value too.
+        is_clear = are_many = wrong >= 3 + np.log10(wrong.size)
+        if is_glaring.any():
+            are_most = 2 * wrong > is_live.sum(axes, np.int32, keepdims=True)
+            is_clear = are_many | (are_most & is_glaring.any(axes, keepdims=True))
+        if not is_clear.any():
             continue
         (error, noise), (size, variation) = _moments(errors, axes), _moments(wanted, axes)
         ratios = error / np.maximum(size, floor)

@@ -1,7 +1,10 @@
 # The NVIDIA Container Toolkit mounts the driver, and wheels bring the rest of CUDA.
-FROM python:3.11-slim AS build
-# cuda12 suits drivers older than 580. Add cluster for Dask: --build-arg EXTRAS=cuda12,onnx,cluster
+ARG BASE=python:3.11-slim
+FROM ${BASE} AS build
+# cuda12 suits drivers older than 580. Add torch for POST /compare, and cluster for Dask.
 ARG EXTRAS=cuda13,onnx
+# Further requirements, such as the PyTorch that your own code runs on: torch==2.13.0
+ARG PINS=""
 WORKDIR /build
 COPY pyproject.toml README.md LICENSE ./
 COPY approximations approximations
@@ -9,11 +12,11 @@ COPY gpu gpu
 COPY service service
 COPY ulpgate ulpgate
 RUN python -m venv /opt/ulpgate
-RUN /opt/ulpgate/bin/pip install --no-cache-dir ".[${EXTRAS}]"
+RUN /opt/ulpgate/bin/pip install --no-cache-dir ".[${EXTRAS}]" ${PINS}
 
-FROM python:3.11-slim
-# For candidates in C.
-RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+FROM ${BASE}
+# For candidates in C and C++, and for the launchers that Triton compiles.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 COPY --from=build /opt/ulpgate /opt/ulpgate
 RUN useradd --uid 10001 --create-home ulpgate && install -d -o ulpgate -g ulpgate /data
 ENV PATH=/opt/ulpgate/bin:$PATH

@@ -1,28 +1,30 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-TORCH ?= torch==2.13.0
+LOWEST := build/lowest
+LOWEST_TESTS := tests/approximations/numbers tests/gpu/test_nvrtc.py tests/gpu/test_triton.py \
+	tests/service/cli tests/service/http/test_routes.py tests/service/http/test_uploads.py \
+	tests/service/jobs/test_cluster.py tests/ulpgate/io tests/ulpgate/scanning \
+	tests/ulpgate/schema tests/ulpgate/test_verdicts.py
+# The PyTorch that the tests run on.
+PINS ?= torch==2.13.0
 
-.PHONY: run test test-torch resolve-torch test-image lint benchmarks gpu-check
+.PHONY: run test test-lowest test-image lint benchmarks gpu-check
 
 run: $(VENV)/.installed
 	$(BIN)/ulpgate serve $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n auto --dist loadfile -m 'not torch and not packaging' $(ARGS)
+	$(BIN)/pytest -n auto --dist loadfile -m 'not gpu and not image' $(ARGS)
 
-# One resolution of our requirements and PyTorch's together, so a conflict fails here.
-test-torch: $(VENV)/.installed-dev
-	$(BIN)/pip install --quiet --editable '.[dev]' '$(TORCH)' 'triton>=3.5; sys_platform == "linux"'
-	$(BIN)/pip check
-	$(BIN)/pytest -n auto --dist loadfile -m torch $(ARGS)
+# The tests that lean most on other libraries, with each at the lowest version that we declare.
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/pytest -n auto --dist loadfile -m 'not gpu' -W ignore::DeprecationWarning \
+		$(LOWEST_TESTS)
 
-resolve-torch: $(VENV)/.installed-dev
-	$(BIN)/pip install --quiet --dry-run --editable '.[dev]' '$(TORCH)'
-
-# The Dockerfile's install steps and command, in a fresh environment and without Docker.
+# With Docker where an engine answers, else with buildah and debootstrap, as root.
 test-image: $(VENV)/.installed-dev
-	$(BIN)/pytest tests/test_packaging.py -m packaging
+	PINS='$(PINS)' $(BIN)/pytest tests/test_image.py -m image
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
@@ -32,6 +34,7 @@ lint: $(VENV)/.installed-dev
 
 benchmarks: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.sweeps
+	$(BIN)/python -m benchmarks.first_request
 	$(BIN)/python -m benchmarks.search_rate
 	$(BIN)/python -m benchmarks.row_search
 	$(BIN)/python -m benchmarks.kernels
@@ -51,4 +54,12 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[dev]' $(PINS)
+	$(BIN)/pip check
 	touch $@ $(VENV)/.installed
+
+$(LOWEST)/.installed: pyproject.toml .ci/lowest.py
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(PYTHON) .ci/lowest.py > $(LOWEST)/constraints.txt
+	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/constraints.txt \
+		--editable '.[cluster,kernels,onnx,test,torch]' $(PINS)
+	touch $@

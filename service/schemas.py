@@ -1,12 +1,51 @@
-"""The bodies of HTTP replies, other than a report."""
+"""The bodies of HTTP requests and replies that only the service has."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
+from ulpgate.schema.comparison import CompareOptions
 from ulpgate.schema.report import Severity, Status, Verdict, WarningCode
+from ulpgate.schema.request import first_error
 
-JobKind = Literal["evaluation", "scan"]
+Model = TypeVar("Model", bound=BaseModel)
+JobKind = Literal["evaluation", "comparison", "scan"]
+PROGRAMS = ("baseline", "candidate", "reference")
+MAX_FILES = 1000  # an exporter may write a file of external data for each weight
+
+
+def _without_mark(given: Any) -> Any:
+    return given.removeprefix("\ufeff") if isinstance(given, str) else given
+
+
+_Source = Annotated[str, Field(max_length=1_000_000, pattern=r"\S"), BeforeValidator(_without_mark)]
+_Name = Annotated[str, Field(max_length=200, pattern=r"^[\w.]+$")]
+
+
+class CompareRequest(CompareOptions):
+    """Two tensor programs as Python source, and the options of their comparison."""
+
+    baseline: _Source = Field(description="It defines `Model` and `get_inputs`.")
+    candidate: _Source = Field(description="It defines `ModelNew`.")
+    reference: _Source | None = Field(
+        default=None, description="To run in fp64; else the baseline."
+    )
+    baseline_name: _Name | None = Field(default=None, description="In place of `Model`.")
+    candidate_name: _Name | None = Field(default=None, description="In place of `ModelNew`.")
+    reference_name: _Name | None = None
+    files: dict[str, str | None] = Field(
+        default={},
+        max_length=MAX_FILES,
+        description="Further files, as path to text. A report has null for an uploaded one.",
+    )
+
+
+def read_as(model: type[Model], fields: dict[str, Any]) -> Model:
+    """Raises `RequestError`."""
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        raise first_error(error.errors()) from None
 
 
 class Position(BaseModel):
@@ -28,8 +67,10 @@ class ListedResult(BaseModel):
     approximation: str | None
     dtype: str
     length: int | dict[str, int] | None
+    backend: str | None = Field(default=None, description="Where an evaluation runs.")
     verdict: Verdict | None = None
     severity: Severity | None = None
+    severity_at_worst: Severity | None = None
     warnings: list[WarningCode] = []
 
 
@@ -47,7 +88,9 @@ class ListedReport(BaseModel):
     as_catalogued: bool = Field(description="It judges catalogue entries with nothing overridden.")
     current: bool = Field(description="As catalogued, for the entries and the engine as they are.")
     shared: bool = Field(description="It is not over, and more than one request waits for it.")
-    results: list[ListedResult] = Field(description="A scan has one, for the whole model.")
+    results: list[ListedResult] = Field(
+        description="A scan or a comparison has one, for the whole."
+    )
 
 
 class ReportPage(BaseModel):
@@ -88,6 +131,8 @@ class Outline(BaseModel):
 class Capabilities(BaseModel):
     source: bool = Field(description="C, CUDA and PTX are accepted.")
     scan: bool = Field(description="The `onnx` extra is installed.")
+    compare: bool = Field(description="Source is accepted, and the `torch` extra is installed.")
+    gpu: bool = Field(description="The `gpu` back end is there.")
     max_upload: int = Field(description="In bytes.")
     catalogue_errors: list[str] = Field(description="Why each file of entries was left out.")
 

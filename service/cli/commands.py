@@ -4,11 +4,17 @@ from typing import Annotated
 
 import typer
 
-from ulpgate.service.cli import inspect_commands, judge_commands, scan_commands, serve_commands
+from ulpgate.service.cli import (
+    compare_commands,
+    inspect_commands,
+    judge_commands,
+    scan_commands,
+    serve_commands,
+)
 from ulpgate.service.cli.exits import guarded
 
 app = typer.Typer(
-    help="Tells whether a floating-point rewrite is safe, over every input where it can.",
+    help="Tells whether a floating-point rewrite or kernel is safe.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -16,6 +22,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for _name, _command in {
+    "compare": compare_commands.compare,
     "evaluate": judge_commands.evaluate,
     "check": judge_commands.check,
     "scan": scan_commands.scan,

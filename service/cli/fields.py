@@ -10,26 +10,47 @@ from typing import Any
 from ulpgate.io.files import read_json
 from ulpgate.io.requests import TENSOR_FILE, load_request, read_tensor
 from ulpgate.plan.frontends.catalogue import load_catalogue, matching
+from ulpgate.schema.arrays import is_array
 from ulpgate.schema.errors import RequestError
 from ulpgate.schema.fields import CODE_FIELDS
 from ulpgate.schema.implementation import Launch
 from ulpgate.service.cli.request_flags import OPTIONS
 
+_SOURCE_FILE = re.compile(r".+\.(cu|cuh|c|h|ptx|py(:.+)?)", re.IGNORECASE)
 _NEXT_ASSIGNMENT = re.compile(r"[,;\s]+(?=\w[\w.]*\s*=(?!=))")
+
+
+def read_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    """`flags` has a list of texts for each flag that takes a value. Raises `RequestError`."""
+    return {
+        name: _READERS.get(name, _last)(name, given) if isinstance(given, list) else given
+        for name, given in flags.items()
+    }
+
+
+def _last(_field: str, texts: list[str]) -> str:
+    return texts[-1]
 
 
 def request_fields(
     flags: dict[str, Any], catalogue: Path | None = None, is_local: bool = True
 ) -> dict[str, Any]:
-    """`flags` has a list of texts for each flag that takes a value. Raises `RequestError`."""
+    """Raises `RequestError`."""
     typed = dict(flags)
-    if ids := typed.pop("ids", None):
+    ids = typed.pop("ids", [])
+    if sources := [one for one in ids if _SOURCE_FILE.fullmatch(one)]:
+        if len(sources) > 1 or "candidate" in typed:
+            raise RequestError("candidate", "give one; what it replaces goes after --baseline")
+        typed["candidate"] = sources
+    if ids := [one for one in ids if one not in sources]:
         typed["approximation"] = [*ids, *typed.get("approximation", ())]
-    for name, texts in typed.items():
-        if isinstance(texts, list):
-            typed[name] = _READERS[name](name, texts) if name in _READERS else texts[-1]
+    typed = read_flags(typed)
     options = {name: typed.pop(name) for name in OPTIONS if name in typed}
     fields = load_request(typed, is_local=is_local, by_variable=("ranges", "points"))
+    if typed.get("points"):
+        texts = _assignments("points", flags["points"], "x=VALUES")
+        if files := [name for name, given in typed["points"].items() if is_array(given)]:
+            fields["origins"] = fields.get("origins", {}) | {name: texts[name] for name in files}
     if options:
         fields["candidate"] = _candidate(fields, catalogue, next(iter(options))) | options
     return fields
@@ -144,8 +165,11 @@ def _launch(field: str, texts: list[str]) -> Any:
 
 
 _READERS: dict[str, Callable[[str, list[str]], Any]] = {
-    **dict.fromkeys(("approximation", "dtype", "fail_on"), lambda _, texts: ",".join(texts)),
+    **dict.fromkeys(
+        ("approximation", "dtype", "fail_on", "vary"), lambda _, texts: ",".join(texts)
+    ),
     **dict.fromkeys(("candidate", "baseline"), _implementation),
+    "include": lambda _, texts: texts,
     "flags": lambda _, texts: " ".join(texts),
     "ranges": lambda field, texts: _assignments(field, texts, "x=LO:HI", _range),
     "points": lambda field, texts: _assignments(field, texts, "x=VALUES", _values),

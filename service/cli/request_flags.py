@@ -1,22 +1,27 @@
-"""A flag for each field of a request, made from the schema, for `evaluate` and `kernel`."""
+"""A flag for each field of a request or option of a comparison, made from the schema."""
 
 import inspect
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 from typer import Argument, Option
 
+from ulpgate.schema.comparison import CompareOptions
 from ulpgate.schema.fields import CODE_FIELDS
 from ulpgate.schema.implementation import Implementation
 from ulpgate.schema.request import Request
 from ulpgate.schema.tolerance import PRESETS
 
-FIELDS = {name: field for name, field in Request.model_fields.items() if name != "fpcore"}
+FIELDS = {
+    name: field for name, field in Request.model_fields.items() if name not in ("fpcore", "origins")
+}
 OPTIONS = {
-    name: one for name, one in Implementation.model_fields.items() if name not in CODE_FIELDS
+    name: one
+    for name, one in Implementation.model_fields.items()
+    if name not in (*CODE_FIELDS, "headers", "include", "path")  # those three come with a file
 }
 # A flag's placeholder, and what the schema's description cannot know about typing it.
 _FORMS = {
@@ -33,7 +38,10 @@ _FORMS = {
     "flags": ("FLAGS", ""),
     **dict.fromkeys(("reference", "precondition", "scale"), ("FORMULA", "")),
     **dict.fromkeys(("output_dtype", "compute"), ("FORMAT", "")),
-    **dict.fromkeys(("samples", "seed"), ("N", "")),
+    **dict.fromkeys(("samples", "seed", "trials", "multiple_of"), ("N", "")),
+    "vary": ("ARGUMENT,...", ""),
+    "precision": ("FORMAT|BITS", "Such as tf32."),
+    "timeout": ("SECONDS", ""),
 }
 
 
@@ -41,14 +49,21 @@ def _flag(name: str, field: FieldInfo) -> Any:
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ["TEXT"]
     placeholder, hint = _FORMS.get(name, ("|".join(choices), ""))
     text = " ".join(filter(None, ["Candidate:" * (name in OPTIONS), field.description, hint]))
-    if field.annotation is bool:
+    if isinstance(field.default, bool):
         return Annotated[bool | None, Option(help=text)]
     spellings = ("--range", "--ranges") if name == "ranges" else ()
     return Annotated[list[str] | None, Option(*spellings, metavar=placeholder, help=text)]
 
 
 _FLAGS = {
-    "ids": Annotated[list[str] | None, Argument(metavar="ID_OR_GLOB", help="Catalogue entries.")],
+    "ids": Annotated[
+        list[str] | None,
+        Argument(metavar="ID_OR_GLOB|FILE", help="Catalogue entries, or the candidate's file."),
+    ],
+    "include": Annotated[
+        list[str] | None,
+        Option("--include", "-I", metavar="DIR", help="A folder to search for FILE.cu's headers."),
+    ],
     "file": Annotated[
         Path | None,
         Option(metavar="REQUEST", help="A .json, .toml or .fpcore file. Flags override it."),
@@ -57,19 +72,28 @@ _FLAGS = {
 }
 
 
-def with_request_flags(command: Callable[..., int | None]) -> Callable[..., int | None]:
+def _with_flags(
+    flags: dict[str, Any], command: Callable[..., int | None]
+) -> Callable[..., int | None]:
     """Shows Typer the flags in place of the first parameter, which gets those that were typed."""
 
     @wraps(command)
     def run(**arguments: Any) -> int | None:
-        typed = {name: arguments.pop(name) for name in _FLAGS}
+        typed = {name: arguments.pop(name) for name in flags}
         return command({name: one for name, one in typed.items() if one is not None}, **arguments)
 
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    kind = inspect.Parameter.KEYWORD_ONLY
+    _, *own = inspect.signature(command).parameters.values()
     parameters = [
-        *(inspect.Parameter(name, kind, default=None, annotation=_FLAGS[name]) for name in _FLAGS),
-        *list(inspect.signature(command).parameters.values())[1:],
+        *(inspect.Parameter(name, kind, default=None, annotation=flags[name]) for name in flags),
+        *(parameter.replace(kind=kind) for parameter in own),
     ]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+with_request_flags = partial(_with_flags, _FLAGS)
+with_compare_flags = partial(
+    _with_flags, {name: _flag(name, field) for name, field in CompareOptions.model_fields.items()}
+)

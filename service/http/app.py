@@ -22,19 +22,20 @@ from ulpgate.service.http.dashboard import mount_dashboard
 from ulpgate.service.http.guards import Guards
 from ulpgate.service.http.replies import documented, error_reply
 from ulpgate.service.http.routes.catalogue import add_catalogue
+from ulpgate.service.http.routes.compare import add_compare
 from ulpgate.service.http.routes.docs import add_docs
 from ulpgate.service.http.routes.evaluate import add_evaluate
 from ulpgate.service.http.routes.reports import add_reports
 from ulpgate.service.http.routes.scan import add_scan
 from ulpgate.service.http.stored_reports import ReportReader
 from ulpgate.service.jobs.store import StoreError
-from ulpgate.service.schemas import Capabilities, Error, Health
+from ulpgate.service.schemas import Capabilities, CompareRequest, Error, Health
 
 
 def create_app(context: Context) -> FastAPI:
     app = FastAPI(
         title="ulpgate",
-        summary="Tells whether a floating-point rewrite is safe.",
+        summary="Tells whether a floating-point rewrite or kernel is safe.",
         version=VERSION,
         docs_url=None,
         redoc_url=None,
@@ -44,6 +45,7 @@ def create_app(context: Context) -> FastAPI:
     reader = ReportReader(context)
     add_reports(app, context, reader)
     add_evaluate(app, context, reader)
+    add_compare(app, context, reader)
     add_scan(app, context, reader)
     add_catalogue(app, context)
     add_docs(app)
@@ -55,6 +57,8 @@ def create_app(context: Context) -> FastAPI:
         return Capabilities(
             source=settings.allow_source,
             scan=all(map(find_spec, ("onnx", "onnxruntime"))),
+            compare=settings.allow_source and bool(find_spec("torch")),
+            gpu=context.admission.has_gpu(),
             max_upload=settings.max_upload,
             catalogue_errors=current_catalogue(settings.catalogue).errors,
         )
@@ -113,7 +117,11 @@ def _complete_openapi(app: FastAPI, needs_token: bool) -> None:
         components = schema["components"]
         if "Request" not in components["schemas"]:
             _, definitions = models_json_schema(
-                [(ulpgate.schema.request.Request, "validation"), (Error, "serialization")],
+                [
+                    (ulpgate.schema.request.Request, "validation"),
+                    (CompareRequest, "validation"),
+                    (Error, "serialization"),
+                ],
                 ref_template="#/components/schemas/{model}",
             )
             components["schemas"] |= definitions["$defs"]

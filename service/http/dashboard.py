@@ -8,14 +8,16 @@ from typing import get_args
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.staticfiles import StaticFiles
 
-from ulpgate.approximations.numbers.formats import FORMATS
+from ulpgate.approximations.numbers.formats import FORMATS, SPELLINGS
 from ulpgate.render.phrases import label
 from ulpgate.render.reports import MEASURES
 from ulpgate.schema.implementation import Implementation
 from ulpgate.schema.report import Measures, Severity, Status, Verdict, WarningCode
+from ulpgate.schema.request import Request as Fields
 from ulpgate.schema.scan import SCAN_FORMATS
 from ulpgate.schema.tolerance import PRESETS
 from ulpgate.service.jobs.evaluations import SELECTING_FIELDS
+from ulpgate.service.schemas import CompareRequest, JobKind
 
 _OWN_FILES = Path(__file__).with_name("static")
 _PLOTLY = "plotly.min.js"
@@ -40,12 +42,17 @@ def _schema_module() -> str:
             name: {"bits": form.bits, "precision": form.precision, "minExponent": form.min_exponent}
             for name, form in FORMATS.items()
         },
+        "SPELLINGS": {spelling: form.name for spelling, form in SPELLINGS.items()},
+        "BACKENDS": get_args(Fields.model_fields["backend"].annotation),
+        "ARCHES": get_args(Fields.model_fields["arch"].annotation),
+        "COMPARISON": CompareRequest.model_json_schema()["properties"],
         "SCAN_FORMATS": SCAN_FORMATS,
         "PRESETS": list(PRESETS),
         "SELECTING_FIELDS": sorted(SELECTING_FIELDS),
         "VERDICTS": get_args(Verdict),
         "SEVERITIES": get_args(Severity),
         "WARNINGS": get_args(WarningCode),
+        "KINDS": get_args(JobKind),
         "STATUSES": get_args(Status),
         "IMPLEMENTATION": Implementation.model_json_schema()["properties"],
         "MEASURES": {

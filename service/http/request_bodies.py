@@ -3,17 +3,19 @@
 import os
 import re
 import shutil
+from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from starlette.datastructures import FormData, UploadFile
 
 from ulpgate.approximations.numbers.formats import format_named
-from ulpgate.io.files import parse_json, without_repeats
+from ulpgate.io.files import parse_json, read_json, without_repeats
 from ulpgate.schema.errors import RequestError
 from ulpgate.service.errors import Refusal
 from ulpgate.service.jobs.scans import INPUTS_FOLDER, MODEL_FOLDER
 from ulpgate.service.jobs.tensor_files import TensorFile
+from ulpgate.service.schemas import PROGRAMS, CompareRequest, read_as
 from ulpgate.service.settings import Settings
 
 REQUEST_PART = "request"
@@ -33,24 +35,25 @@ def json_fields(body: bytes) -> dict[str, Any]:
 
 def form_fields(form: FormData, folder: Path, settings: Settings) -> dict[str, Any]:
     """Saves each file, named `VARIABLE` or `VARIABLE:TENSOR` in the form, under `folder`."""
-    parts, max_body = without_repeats(form.multi_items()), settings.max_body
+    parts = without_repeats(form.multi_items())
     if (given := parts.pop(REQUEST_PART, None)) is None:
         raise RequestError(REQUEST_PART, "an upload needs a part `request` that holds the JSON")
-    text = given.file.read(max_body + 1) if isinstance(given, UploadFile) else given.encode()
-    if len(text) > max_body:
-        raise Refusal(413, f"the JSON is past the size limit of {max_body:,} bytes", REQUEST_PART)
-    fields = json_fields(text)
+    fields = json_fields(_content(REQUEST_PART, given, settings))
     points = fields.get("points") or {}
     if not isinstance(points, dict):
         raise RequestError("points", "expected an object of variables")
+    origins = {}
     for number, (label, part) in enumerate(parts.items()):
         variable, _, tensor = label.partition(":")
         if not isinstance(part, UploadFile):
             raise RequestError(label[:100], "expected a file; other fields go in `request`")
         if variable in points:
             raise RequestError(f"points.{variable[:100]}", "it is given twice")
-        path = _save(part, folder / str(number) / _harmless_name(part, "tensor"))
+        path = _save(part.file, folder / str(number) / _harmless_name(part, "tensor"))
         points[variable] = TensorFile(path, tensor or None, settings.max_upload)
+        origins[variable] = ":".join(filter(None, [part.filename or "an upload", tensor]))[-1000:]
+    if origins and isinstance(named := fields.get("origins") or {}, dict):
+        fields["origins"] = origins | named  # a client may have saved its tensor anew to send it
     return fields | {"points": points} if points else fields
 
 
@@ -63,11 +66,48 @@ def scan_fields(form: FormData, folder: Path, dtype: str | None) -> dict[str, st
         if not isinstance(part := parts.get(label), UploadFile):
             raise RequestError(label, f"a scan needs a part `{label}` that is a file")
         fields[label] = _harmless_name(part, label)
-        _save(part, folder / subfolder / fields[label])
+        _save(part.file, folder / subfolder / fields[label])
     for label, part in form.multi_items():
-        if label not in parts:
-            _save_external_data(label, part, folder / MODEL_FOLDER)
+        if label in parts:
+            continue
+        if not isinstance(part, UploadFile):
+            raise RequestError(label[:100], "unknown field; a scan has `model`, `inputs`, `dtype`")
+        _save_named(label, part.filename or "", part.file, folder / MODEL_FOLDER)
     return fields | {"dtype": format_name(str(parts.get("dtype") or "fp16"))}
+
+
+def comparison_fields(form: FormData, folder: Path, settings: Settings) -> dict[str, Any]:
+    """A part is a field, or `request` with fields as JSON, or a further file, which is saved."""
+    pairs: list[tuple[str, Any]] = []
+    uploaded = []
+    for label, part in form.multi_items():
+        if label == REQUEST_PART:
+            pairs += json_fields(_content(label, part, settings)).items()
+        elif isinstance(part, UploadFile) and label not in PROGRAMS:
+            _save_named(label, part.filename or "", part.file, folder)
+            uploaded.append(part.filename)
+        else:
+            try:
+                text = _content(label, part, settings).decode()
+            except UnicodeDecodeError:
+                raise RequestError(label[:100], "it is not UTF-8 text; save it as UTF-8") from None
+            pairs.append((label, read_json(text, label) if label == "ranges" else text))
+    fields = without_repeats(pairs)
+    if uploaded and isinstance(files := fields.get("files") or {}, dict):
+        fields["files"] = dict.fromkeys(uploaded) | files
+    return fields
+
+
+def saved_comparison(fields: dict[str, Any], folder: Path) -> CompareRequest:
+    """Saves each program as `ROLE.py`, and the further files that came as text."""
+    request = read_as(CompareRequest, fields)
+    programs = {f"{role}.py": text for role in PROGRAMS if (text := getattr(request, role))}
+    for name, text in [*programs.items(), *request.files.items()]:
+        if text is not None:
+            _save_named("files", name, BytesIO(text.encode()), folder)
+        elif not _place("files", name, folder).is_file():
+            raise RequestError("files", f"'{name}' has no text, and was not uploaded")
+    return request
 
 
 def format_name(spelling: str) -> str:
@@ -77,21 +117,28 @@ def format_name(spelling: str) -> str:
         raise RequestError("dtype", str(error)) from None
 
 
-def _save_external_data(label: str, part: UploadFile | str, folder: Path) -> None:
-    """Under its own name, since the model refers to it by that."""
-    if not isinstance(part, UploadFile):
-        raise RequestError(label[:100], "unknown field; a scan has `model`, `inputs` and `dtype`")
-    name = part.filename or ""
-    if (
-        name in (".", "..")
-        or "/" in name
-        or not name.isprintable()
-        or not 0 < len(name.encode()) < 256
-    ):
-        raise RequestError(label[:100], "external data needs a file's name, with no folder")
-    if (folder / name).exists():
+def _content(label: str, part: UploadFile | str, settings: Settings) -> bytes:
+    most = settings.max_body
+    content = part.file.read(most + 1) if isinstance(part, UploadFile) else part.encode()
+    if len(content) > most:
+        raise Refusal(413, f"it is past the size limit of {most:,} bytes", label[:100])
+    return content
+
+
+def _place(label: str, name: str, folder: Path) -> Path:
+    steps = name.removeprefix("./").split("/")
+    if {"", ".", ".."} & set(steps) or not name.isprintable() or len(name.encode()) > 255:
+        cause = f"{name[:60]!r} is not a file's name, or a relative path without '..'"
+        raise RequestError(label[:100], cause)
+    return folder.joinpath(*steps)
+
+
+def _save_named(label: str, name: str, content: BinaryIO, folder: Path) -> None:
+    """Under its own name, since a model or a program refers to it by that."""
+    path = _place(label, name, folder)
+    if path.exists() or any(parent.is_file() for parent in path.parents):
         raise RequestError(label[:100], f"two files are named '{name}'")
-    _save(part, folder / name)
+    _save(content, path)
 
 
 def _harmless_name(upload: UploadFile, default: str) -> str:
@@ -99,10 +146,10 @@ def _harmless_name(upload: UploadFile, default: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]", "_", upload.filename or "")[-100:].lstrip(".") or default
 
 
-def _save(upload: UploadFile, path: Path) -> Path:
+def _save(content: BinaryIO, path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
-        shutil.copyfileobj(upload.file, file, 1 << 20)
+        shutil.copyfileobj(content, file, 1 << 20)
         file.flush()
         os.fsync(file.fileno())
     return path

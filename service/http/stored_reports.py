@@ -11,12 +11,11 @@ from io import BytesIO
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
-from ulpgate.schema.report import Report
-from ulpgate.schema.scan import ScanReport
 from ulpgate.service.catalogue import current_catalogue
 from ulpgate.service.errors import Refusal
 from ulpgate.service.http.context import Context
 from ulpgate.service.http.replies import JSON, cacheable, not_modified, validators
+from ulpgate.service.jobs.kinds import KINDS, AnyReport
 from ulpgate.service.jobs.store import DocumentKind, Filters
 
 _HELD_BYTES = 32 << 20
@@ -56,7 +55,7 @@ class ReportReader:
         reply.headers["Location"] = f"/reports/{report_id}"
         return reply
 
-    def brief(self, report_id: str) -> Report | ScanReport:
+    def brief(self, report_id: str) -> AnyReport:
         """A finished report without its profiles."""
         state = self._state(report_id)
         if state.status != "done" or not (packed := self._store.document(report_id, "brief")):
@@ -78,7 +77,7 @@ class ReportReader:
             )
         return f'{{"items":[{",".join(items)}],"total":{total}}}'.encode()
 
-    def _state(self, report_id: str) -> Report | ScanReport:
+    def _state(self, report_id: str) -> AnyReport:
         job, row = self._live.get(report_id), self._store.job(report_id)
         if row is None:
             raise missing(report_id)
@@ -86,7 +85,7 @@ class ReportReader:
             status, progress, error = job.status, job.progress, job.error
         else:
             status, progress, error = row["status"], 0.0, row["error"]
-        kind = ScanReport if row["kind"] == "scan" else Report
+        kind = KINDS[row["kind"]].report
         return kind(id=report_id, status=status, progress=progress, request={}, error=error)
 
     def _finished(self, request: Request, report_id: str, document: DocumentKind) -> Response:

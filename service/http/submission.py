@@ -1,4 +1,4 @@
-"""What `POST /evaluate` and `POST /scan` share: from a body to a job, and the wait for it."""
+"""What the routes that start jobs share: from a body to a job, and the wait for it."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -18,6 +18,9 @@ from ulpgate.service.jobs.records import Accepted
 MAX_WAIT = 86_400
 Fields = TypeVar("Fields")
 Wait = Annotated[float, Query(ge=0, le=MAX_WAIT, description="Seconds to wait.")]
+ClientName = Annotated[
+    str | None, Query(max_length=100, description="Repeats under one name do not share a job.")
+]
 WithProfile = Annotated[
     bool, Query(description="False leaves out each profile's bins, which are most of a report.")
 ]
@@ -30,18 +33,21 @@ def job_replies(report: type[BaseModel]) -> dict[int | str, dict[str, Any]]:
 
 async def saved_form(request: Request, save: Callable[[FormData], Fields], **limits: int) -> Fields:
     try:
-        async with request.form(max_fields=8, **limits) as form:
+        async with request.form(max_fields=32, **limits) as form:
             return await to_thread.run_sync(save, form)
     except OSError as error:
         cause = f"cannot store the upload ({error.strerror}); is the disk full?"
         raise Refusal(507, cause) from None
 
 
-async def submit(jobs: Jobs, accept: Callable[[Path], Awaitable[Accepted]], wait: float) -> str:
+async def submit(
+    jobs: Jobs, accept: Callable[[Path], Awaitable[Accepted]], wait: float, client: str | None
+) -> str:
     """The report's id, once its job or the wait is over. `accept` gets a folder for uploads."""
     fresh, report_id = new_id(), None
     try:
-        report_id = await to_thread.run_sync(jobs.submit, fresh, await accept(jobs.uploads(fresh)))
+        accepted = await accept(jobs.uploads(fresh))
+        report_id = await to_thread.run_sync(jobs.submit, fresh, accepted, client)
     finally:
         if report_id != fresh:
             jobs.discard_uploads(fresh)

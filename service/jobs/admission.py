@@ -2,15 +2,19 @@
 
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ulpgate.service.errors import Refusal
+from ulpgate.approximations.codegen.backend import BackendError
+from ulpgate.service.errors import Failure, Refusal
 from ulpgate.service.jobs import evaluations, scans
+from ulpgate.service.jobs.cluster import placement
 from ulpgate.service.jobs.records import Accepted, JobSettings
 from ulpgate.service.jobs.worker import Crashed, TimedOut, Worker
 from ulpgate.service.schemas import Outline
 from ulpgate.service.settings import Settings
+from ulpgate.sweep.launcher import Launcher
 
 Answer = TypeVar("Answer")
 _CHECK_SECONDS = 30.0
@@ -22,6 +26,7 @@ class Admission:
     def __init__(self, settings: Settings) -> None:
         self._allows_source = settings.allow_source
         self._check_seconds = min(_CHECK_SECONDS, settings.time_limit)
+        self._backend: str | None = None
         self.job_settings = JobSettings(
             catalogue=settings.catalogue,
             scheduler=settings.scheduler,
@@ -35,13 +40,24 @@ class Admission:
     def has_source(self, fields: dict[str, Any]) -> bool:
         """Refuses a request that has it and may not. Nothing is compiled to find out."""
         field = evaluations.source_field(fields, self.job_settings.catalogue)
-        if field and not self._allows_source:
+        if field:
+            self.require_source(field)
+        return bool(field)
+
+    def require_source(self, field: str) -> None:
+        if not self._allows_source:
             cause = (
                 "source runs your code, so this server refuses it; "
                 "its operator can set --allow-source and a token"
             )
             raise Refusal(403, cause, field)
-        return bool(field)
+
+    def has_gpu(self) -> bool:
+        """Here, or on the cluster's workers. They are asked until they have answered once."""
+        if self._backend is None:
+            with suppress(Failure, BackendError), placement(self.job_settings.scheduler) as workers:
+                self._backend = Launcher("auto", **workers).backend
+        return self._backend == "gpu"
 
     def outline(self, fields: dict[str, Any]) -> Outline:
         return evaluations.outline(fields, self.job_settings, may_plan=not self.has_source(fields))

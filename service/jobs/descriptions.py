@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from ulpgate.schema.comparison import CompareOptions
 from ulpgate.schema.fields import CODE_FIELDS
 from ulpgate.schema.numbers import counted
 from ulpgate.schema.request import ROLES
 
 _TITLE_LENGTH = 120
 _DETAILS_LENGTH = 300
-_SHOWN_ELSEWHERE = {"approximation", "candidate", "dtype", "fpcore"}
+_SHOWN_ELSEWHERE = {"approximation", "candidate", "dtype", "fpcore", "origins"}
 
 
 def title_of(request: dict[str, Any], name: str | None) -> str:
@@ -21,6 +22,14 @@ def title_of(request: dict[str, Any], name: str | None) -> str:
 def details_of(request: dict[str, Any]) -> str:
     """What tells two requests of one title apart."""
     return _one_line("; ".join(_details(request)), _DETAILS_LENGTH)
+
+
+def comparison_details(request: dict[str, Any]) -> str:
+    options = {name: one for name, one in request.items() if name in CompareOptions.model_fields}
+    parts = [f"compared with {request.get('baseline_name', 'its baseline')}"]
+    parts += ["no other sizes" if name == "sizes" and not one else _text({name: one})
+              for name, one in options.items()]  # fmt: skip
+    return _one_line("; ".join(filter(None, [*parts, *request.get("files", ())])), _DETAILS_LENGTH)
 
 
 def search_text(names: Iterable[str | None], requests: Iterable[dict[str, Any]]) -> str:
@@ -43,7 +52,9 @@ def _details(request: dict[str, Any]) -> Iterator[str]:
     for name, (low, high) in request.get("ranges", {}).items():
         yield f"{name} in [{_end(low, '-inf')}, {_end(high, 'inf')}]"
     for name, values in request.get("points", {}).items():
-        yield f"{name}: {values if isinstance(values, str) else _counted(values)}"
+        origin = request.get("origins", {}).get(name)
+        size = values if isinstance(values, str) else _counted(values)
+        yield f"{name}: {origin}, {size}" if origin else f"{name}: {size}"
     for name, value in request.items():
         if name == "baseline":
             options = _options(value)

@@ -25,6 +25,7 @@ from ulpgate.service.jobs.records import (
     Accepted,
     Finished,
     JobSettings,
+    Work,
     file_digest,
     packed,
     store_key,
@@ -99,7 +100,7 @@ def accept(
         title=title,
         details=details_of(as_json),
         search_text=search_text([title, *(entry.id for entry in entries)], [as_json, *saved]),
-        results=[_planned(case) for case in cases],
+        results=[_planned(case, launcher.backend) for case in cases],
         is_short=bool(plan and check_limits(plan, settings).cpu_seconds <= SHORT_JOB_SECONDS),
         revisions=_revisions(request, entries),
         tensors={
@@ -110,15 +111,10 @@ def accept(
     )
 
 
-def judge(
-    report_id: str,
-    fields: dict[str, Any],
-    held_plan: bytes | None,
-    settings: JobSettings,
-    progress: Progress,
-) -> Finished:
-    if held_plan:
-        plan, entries = pickle.loads(held_plan)
+def run(work: Work, progress: Progress) -> Finished:
+    fields, settings = work.fields, work.settings
+    if work.plan:
+        plan, entries = pickle.loads(work.plan)
     else:
         request = read_request(with_arrays(fields))
         plan = make_plan(request, settings.catalogue)
@@ -128,7 +124,7 @@ def judge(
         # The catalogue, the engine or the hardware may have changed while the job waited.
         key = _key(plan.request, entries, launcher, fields, settings)
         report = execute(plan, launcher, progress)
-    report.id = report_id
+    report.id = work.id
     whole = packed(report)
     for result in report.results:
         result.profile = Profile(variables=result.profile.variables, bins=[])
@@ -136,7 +132,7 @@ def judge(
         key=key,
         verdict=report.verdict,
         severity=report.severity,
-        results=[_listed(result) for result in report.results],
+        results=[_listed(result, launcher.backend) for result in report.results],
         report=whole,
         brief=packed(report),
         revisions=_revisions(plan.request, entries),
@@ -214,15 +210,17 @@ def _revisions(request: Request, entries: list[Entry]) -> tuple[str, ...]:
     return tuple(map(revision, entries)) if request.model_fields_set <= SELECTING_FIELDS else ()
 
 
-def _planned(case: Case) -> ListedResult:
+def _planned(case: Case, backend: str) -> ListedResult:
     first, *others = {case.lengths.get(name) for name in case.variables}
     return ListedResult(
         approximation=case.entry.id if case.entry else None,
         dtype=case.dtype.name,
         length=case.lengths if others else first,
+        backend=backend,
     )
 
 
-def _listed(result: Result) -> ListedResult:
-    shared = result.model_dump(include=set(ListedResult.model_fields) - {"warnings"})
-    return ListedResult(**shared, warnings=list(dict.fromkeys(one.code for one in result.warnings)))
+def _listed(result: Result, backend: str) -> ListedResult:
+    shared = result.model_dump(include=set(ListedResult.model_fields) - {"warnings", "backend"})
+    codes = list(dict.fromkeys(one.code for one in result.warnings))
+    return ListedResult(**shared, backend=backend, warnings=codes)

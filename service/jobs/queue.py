@@ -14,10 +14,11 @@ from pathlib import Path
 from ulpgate.schema.errors import RequestError
 from ulpgate.schema.report import Status
 from ulpgate.service.errors import Failure, Refusal, explain
-from ulpgate.service.jobs import evaluations, scans
+from ulpgate.service.jobs import evaluations
 from ulpgate.service.jobs.admission import Admission
+from ulpgate.service.jobs.kinds import KINDS
 from ulpgate.service.jobs.metrics import Metrics
-from ulpgate.service.jobs.records import Accepted, Finished
+from ulpgate.service.jobs.records import Accepted, Finished, Work
 from ulpgate.service.jobs.store import Store, StoreError
 from ulpgate.service.jobs.tensor_files import TensorFile
 from ulpgate.service.jobs.worker import Crashed, Worker
@@ -59,7 +60,8 @@ class Job:
     is_short: bool
     starts: int = 0
     plan: bytes | None = None  # as it was made when the job was accepted
-    is_shared: bool = False  # more than one request has been answered with it
+    client: str | None = None  # as the request that made it named itself
+    is_shared: bool = False  # another client has been answered with it
     crashes: int = 0
     status: Status = "queued"
     progress: float = 0.0
@@ -127,7 +129,7 @@ class Jobs:
     def discard_uploads(self, report_id: str) -> None:
         shutil.rmtree(self.uploads(report_id), ignore_errors=True)
 
-    def submit(self, report_id: str, accepted: Accepted) -> str:
+    def submit(self, report_id: str, accepted: Accepted, client: str | None = None) -> str:
         """Queues a job and returns `report_id`, or returns the id of one for the same request."""
         with self._changed:
             if stored := self._store.answer_to(accepted.key):
@@ -135,7 +137,7 @@ class Jobs:
                 return stored
             for job in self.live.values():
                 if job.key == accepted.key and not job.is_over:
-                    job.is_shared = True
+                    job.is_shared |= not client or client != job.client
                     return job.id
             if self._is_stopping:
                 raise Refusal(503, "the server is stopping")
@@ -147,7 +149,7 @@ class Jobs:
                 raise Refusal(429, cause)
             self._store.add(report_id, accepted)
             self.live[report_id] = Job(
-                report_id, accepted.key, accepted.is_short, plan=accepted.plan
+                report_id, accepted.key, accepted.is_short, plan=accepted.plan, client=client
             )
             self._changed.notify_all()
         return report_id
@@ -236,14 +238,17 @@ class Jobs:
         fields, uploads = json.loads(request), self.uploads(job.id)
         for variable, (path, name) in json.loads(row["tensors"]).items():
             fields["points"][variable] = TensorFile(uploads / path, name)
-        is_scan = row["kind"] == "scan"
-        task = scans.run if is_scan else evaluations.judge
-        arguments = (job.id, fields, uploads if is_scan else job.plan, self._admission.job_settings)
+        settings, limit = self._admission.job_settings, self._settings.time_limit
+        work = Work(job.id, fields, uploads, job.plan, settings, time.monotonic() + limit)
         # Users' code and models share a process with no other job. A held plan has no source.
-        is_apart = is_scan or (not job.plan and self._admission.has_source(fields))
+        is_apart = not job.plan and (
+            row["kind"] != "evaluation" or self._admission.has_source(fields)
+        )
+        if row["kind"] == "comparison":  # it may have been queued by a server that allowed it
+            self._admission.require_source("candidate")
         chosen = Worker(SHORT_NICENESS if job.is_short else LONG_NICENESS) if is_apart else worker
         try:
-            return chosen.call(task, arguments, self._settings.time_limit, watch)
+            return chosen.call(KINDS[row["kind"]].run, (work,), limit, watch)
         finally:
             if is_apart:
                 chosen.stop()

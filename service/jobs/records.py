@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata
@@ -12,6 +13,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from ulpgate.fingerprint import engine_fingerprint
+from ulpgate.schema.report import Envelope, WarningCode
 from ulpgate.service.schemas import JobKind, ListedResult
 
 # Those that compute some part of a result.
@@ -52,6 +54,18 @@ class Accepted:
 
 
 @dataclass(frozen=True)
+class Work:
+    """A job, as its worker gets it."""
+
+    id: str
+    fields: dict[str, Any]
+    uploads: Path
+    plan: bytes | None
+    settings: JobSettings
+    deadline: float  # by `time.monotonic`, when the worker is killed
+
+
+@dataclass(frozen=True)
 class Finished:
     """A report, ready to store and serve."""
 
@@ -63,6 +77,16 @@ class Finished:
     brief: bytes  # the same without profiles, which are nearly all of its size
     revisions: tuple[str, ...] = ()
     model: Path | None = None  # a scan's mixed-precision model
+
+
+def finished_whole(
+    key: str, report: Envelope, dtype: str, warnings: Iterable[WarningCode] = ()
+) -> Finished:
+    """For a report that is listed as one result, and has no profile to leave out."""
+    outcome, document = report.model_dump(include={"verdict", "severity"}), packed(report)
+    codes = list(dict.fromkeys(warnings))
+    listed = ListedResult(approximation=None, dtype=dtype, length=None, warnings=codes, **outcome)
+    return Finished(key=key, **outcome, results=[listed], report=document, brief=document)
 
 
 def packed(report: BaseModel) -> bytes:
@@ -78,6 +102,11 @@ def store_key(*parts: Any) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as content:
         return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def file_digests(folder: Path) -> dict[str, str]:
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    return {str(path.relative_to(folder)): file_digest(path) for path in files}
 
 
 @cache

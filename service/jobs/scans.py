@@ -1,6 +1,7 @@
 """The steps of a scan of an uploaded model."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from ulpgate.api import Progress
@@ -10,8 +11,9 @@ from ulpgate.service.jobs.records import (
     Accepted,
     Finished,
     JobSettings,
-    file_digest,
-    packed,
+    Work,
+    file_digests,
+    finished_whole,
     store_key,
 )
 from ulpgate.service.schemas import ListedResult
@@ -38,19 +40,14 @@ def accept(request: dict[str, str], uploads: Path, settings: JobSettings) -> Acc
         details=details,
         search_text=search_text([request["model"], details], []),
         results=[ListedResult(approximation=None, dtype=request["dtype"], length=None)],
-        is_short=sum(path.stat().st_size for path in _files(uploads)) <= _SHORT_JOB_BYTES,
+        is_short=sum(path.stat().st_size for path in uploads.rglob("*")) <= _SHORT_JOB_BYTES,
     )
 
 
-def run(
-    report_id: str,
-    request: dict[str, str],
-    uploads: Path,
-    settings: JobSettings,
-    progress: Progress,
-) -> Finished:
+def run(work: Work, progress: Progress) -> Finished:
     from ulpgate.scanning import scan
 
+    request, uploads, settings = work.fields, work.uploads, work.settings
     fixed, dtype = uploads / "fixed.onnx", request["dtype"]
     key = _key(request, uploads, settings)
     report = scan(
@@ -61,31 +58,19 @@ def run(
         catalogue=settings.catalogue,
         max_bytes=settings.max_upload,
     )
-    report.id, report.request = report_id, request
+    report.id, report.request = work.id, request
     if any(uploads.glob("fixed.onnx.*")):
         report.write_error = "it is too large for one file; use `ulpgate scan --write`"
-    outcome = report.model_dump(include={"verdict", "severity"})
-    document = packed(report)
-    return Finished(
-        key=key,
-        **outcome,
-        results=[ListedResult(approximation=None, dtype=dtype, length=None, **outcome)],
-        report=document,
-        brief=document,
-        model=None if report.write_error else fixed,
-    )
+    model = None if report.write_error else fixed
+    return replace(finished_whole(key, report, dtype), model=model)
 
 
 def _paths(request: dict[str, str], uploads: Path) -> tuple[Path, Path]:
     return uploads / MODEL_FOLDER / request["model"], uploads / INPUTS_FOLDER / request["inputs"]
 
 
-def _files(uploads: Path) -> list[Path]:
-    return [*(uploads / MODEL_FOLDER).iterdir(), *(uploads / INPUTS_FOLDER).iterdir()]
-
-
 def _key(request: dict[str, str], uploads: Path, settings: JobSettings) -> str:
-    digests = {str(path.relative_to(uploads)): file_digest(path) for path in _files(uploads)}
+    digests = [file_digests(uploads / folder) for folder in (MODEL_FOLDER, INPUTS_FOLDER)]
     return store_key(
         "scan", request, digests, sorted(current_catalogue(settings.catalogue).revisions)
     )

@@ -2,10 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -13,6 +14,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
+from ulpgate.approximations.numbers.formats import find_format
 from ulpgate.schema.report import Status
 from ulpgate.service.errors import Failure
 from ulpgate.service.jobs.migrations import FORMAT_VERSION, migrate, write_results
@@ -34,6 +36,7 @@ _LISTED = (
     " is_current(revisions) AS current, results"
 )
 DocumentKind = Literal["request", "report", "brief"]
+_Test = tuple[str, list[Any]]  # SQL, and the values of its parameters
 
 
 class StoreError(Failure):
@@ -51,9 +54,10 @@ class Filters:
     dtype: str | None = None
     as_catalogued: bool | None = None
     current: bool | None = None
+    any_result: bool = False
     words: tuple[str, ...] = ()
 
-    def as_sql(self) -> tuple[str, list[Any]]:
+    def as_sql(self) -> _Test:
         """Once a filter picks results, the verdict and severity are those of the same result."""
         of_report: dict[str, Any] = {
             "status = ?": self.status,
@@ -67,14 +71,43 @@ class Filters:
             "instr(warnings, ?)": self.warning and f" {self.warning} ",
         }
         outcome = {"verdict = ?": self.verdict, "severity = ?": self.severity}
-        (of_result if any(of_result.values()) else of_report).update(outcome)
-        tests = [test for test, value in of_report.items() if value is not None]
-        if inner := [test for test, value in of_result.items() if value is not None]:
-            tests.append(f"number IN (SELECT number FROM results WHERE {' AND '.join(inner)})")
-        if inner := ["instr(content, ?)"] * len(self.words):
-            tests.append(f"number IN (SELECT number FROM search_texts WHERE {' AND '.join(inner)})")
-        values = [*of_report.values(), *of_result.values(), *self.words]
-        return " AND ".join(tests) or "1", [value for value in values if value is not None]
+        formats = {word: found.name for word in self.words if (found := find_format(word))}
+        is_by_result = self.any_result or formats or any(of_result.values())
+        (of_result if is_by_result else of_report).update(outcome)
+        outer, inner = (
+            [(test, [value]) for test, value in tests.items() if value is not None]
+            for tests in (of_report, of_result)
+        )
+        outer += [_has_words([word]) for word in self.words if word not in formats]
+        if formats:  # `half` may also be a word of some source
+            test, words = _has_words(formats)
+            inner.append(
+                (
+                    f"({test} OR instr(?, ' ' || dtype || ' '))",
+                    [*words, f" {' '.join(formats.values())} "],
+                )
+            )
+        if inner:
+            test, values = _all_of(inner)
+            outer.append((f"number IN (SELECT number FROM results WHERE {test})", values))
+        return _all_of(outer)
+
+
+def _all_of(tests: list[_Test]) -> _Test:
+    return " AND ".join(test for test, _ in tests) or "1", [one for _, own in tests for one in own]
+
+
+def _has_words(words: Iterable[str]) -> _Test:
+    """In a name, `-` and `_` do not count: `h-swish` finds `h_swish`. In a formula they do."""
+    test, values = _all_of(
+        [
+            ("instr(replace(replace(content, '_', ''), '-', ''), ?)", [re.sub("[-_]", "", word)])
+            if re.fullmatch(r"[a-z][\w.]*(-[a-z]\w+)*", word)
+            else ("instr(content, ?)", [word])
+            for word in words
+        ]
+    )
+    return f"number IN (SELECT number FROM search_texts WHERE {test})", values
 
 
 def timestamp(moment: datetime) -> str:

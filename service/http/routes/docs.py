@@ -18,7 +18,8 @@ def add_docs(app: FastAPI) -> None:
             swagger_js_url="docs/swagger-ui-bundle.js",
             swagger_css_url="docs/swagger-ui.css",
             swagger_favicon_url="static/icon.svg",
-            swagger_ui_parameters={"validatorUrl": None},
+            # Colouring a report takes an element for each token, which freezes the tab.
+            swagger_ui_parameters={"validatorUrl": None, "syntaxHighlight": False},
         )
 
     @app.get("/docs/{name}", include_in_schema=False)

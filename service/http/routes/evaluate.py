@@ -13,7 +13,14 @@ from ulpgate.service.http.guards import is_upload
 from ulpgate.service.http.replies import JSON, documented
 from ulpgate.service.http.request_bodies import REQUEST_PART, form_fields, json_fields
 from ulpgate.service.http.stored_reports import ReportReader
-from ulpgate.service.http.submission import Wait, WithProfile, job_replies, saved_form, submit
+from ulpgate.service.http.submission import (
+    ClientName,
+    Wait,
+    WithProfile,
+    job_replies,
+    saved_form,
+    submit,
+)
 from ulpgate.service.jobs.records import Accepted
 from ulpgate.service.schemas import Outline
 
@@ -65,7 +72,9 @@ def add_evaluate(app: FastAPI, context: Context, reader: ReportReader) -> None:
         responses=job_replies(Report),
         openapi_extra={"requestBody": {"required": True, "content": _AS_JSON | _AS_FORM}},
     )
-    async def evaluate(request: Request, wait: Wait = 60, profile: WithProfile = True) -> Response:
+    async def evaluate(
+        request: Request, wait: Wait = 60, profile: WithProfile = True, client: ClientName = None
+    ) -> Response:
         """Judge a rewrite. A request that has been judged already is answered from the store."""
 
         async def accept(uploads: Path) -> Accepted:
@@ -82,7 +91,7 @@ def add_evaluate(app: FastAPI, context: Context, reader: ReportReader) -> None:
                 admission.evaluation, fields, uploads, limiter=context.heavy
             )
 
-        report_id = await submit(context.jobs, accept, wait)
+        report_id = await submit(context.jobs, accept, wait, client)
         return reader.submitted(request, report_id, profile)
 
     @app.post(

@@ -9,10 +9,8 @@ from fastapi.responses import FileResponse, PlainTextResponse
 
 from ulpgate.devices import kernel_source
 from ulpgate.plan.planner import make_plan
-from ulpgate.render.document import to_markdown
-from ulpgate.render.scans import scan_document
 from ulpgate.render.script import witness_script
-from ulpgate.render.tables import as_csv, as_markdown
+from ulpgate.schema.comparison import ComparisonReport
 from ulpgate.schema.report import Report, Severity, Status, Verdict, WarningCode
 from ulpgate.schema.request import read_request
 from ulpgate.schema.scan import ScanReport
@@ -22,6 +20,7 @@ from ulpgate.service.http.replies import cacheable, documented
 from ulpgate.service.http.request_bodies import format_name
 from ulpgate.service.http.stored_reports import ReportReader, missing
 from ulpgate.service.http.submission import WithProfile
+from ulpgate.service.jobs.kinds import KINDS, AnyReport
 from ulpgate.service.jobs.store import Filters
 from ulpgate.service.schemas import JobKind, ReportPage
 
@@ -32,24 +31,22 @@ _BINARY = "application/octet-stream"
 _TEXT = {"schema": {"type": "string"}}
 
 
-def _csv(report: Report | ScanReport) -> str:
-    return as_csv(_evaluation(report))
+_MEDIA_TYPES = {"csv": "text/csv", "markdown": "text/markdown"}
 
 
-def _markdown(report: Report | ScanReport) -> str:
-    if isinstance(report, ScanReport):
-        return to_markdown(scan_document(report))
-    return as_markdown(report)
-
-
-_EXPORTS = {"csv": (_csv, "text/csv"), "markdown": (_markdown, "text/markdown")}
+def _export(report: AnyReport, format: str) -> str:
+    exports = next(kind.exports for kind in KINDS.values() if isinstance(report, kind.report))
+    if format not in exports:
+        raise _no_export()
+    # Without a byte-order mark, Excel reads UTF-8 in the system's code page.
+    return ("\ufeff" if format == "csv" else "") + exports[format](report)
 
 
 def add_reports(app: FastAPI, context: Context, reader: ReportReader) -> None:
     async def exported(
         request: Request,
         report_id: str,
-        write: Callable[[Report | ScanReport], str],
+        write: Callable[[AnyReport], str],
         media_type: str,
     ) -> Response:
         def body() -> bytes:
@@ -71,12 +68,13 @@ def add_reports(app: FastAPI, context: Context, reader: ReportReader) -> None:
         dtype: str = "",
         as_catalogued: bool | None = None,
         current: bool | None = None,
+        any_result: bool = False,
         q: Annotated[str, Query(max_length=1000, description="Words, in formulas or names.")] = "",
     ) -> Response:
         """Reports, newest first.
 
-        With `approximation`, `dtype` or `warning`, one result must pass those, `verdict` and
-        `severity` together. Without them, `verdict` and `severity` are the whole report's.
+        With `approximation`, `dtype`, `warning` or `any_result`, one result must pass those,
+        `verdict` and `severity` together. Else `verdict` and `severity` are the whole report's.
         """
         filters = Filters(
             status=status,
@@ -88,15 +86,16 @@ def add_reports(app: FastAPI, context: Context, reader: ReportReader) -> None:
             dtype=format_name(dtype) if dtype else None,
             as_catalogued=as_catalogued,
             current=current,
+            any_result=any_result,
             words=tuple(dict.fromkeys(q.casefold().split())),
         )
         return cacheable(request, reader.page(filters, limit, offset))
 
     @app.get(
         "/reports/{id}",
-        response_model=Report | ScanReport,
+        response_model=AnyReport,
         responses=documented(304, 404, 409, 422)
-        | {200: {"content": {media_type: _TEXT for _, media_type in _EXPORTS.values()}}},
+        | {200: {"content": dict.fromkeys(_MEDIA_TYPES.values(), _TEXT)}},
     )
     async def get_report(
         request: Request,
@@ -107,7 +106,7 @@ def add_reports(app: FastAPI, context: Context, reader: ReportReader) -> None:
         """A report in any state as JSON, or a finished one as CSV or Markdown."""
         if format == "json":
             return reader.reply(request, id, profile=profile)
-        return await exported(request, id, *_EXPORTS[format])
+        return await exported(request, id, lambda one: _export(one, format), _MEDIA_TYPES[format])
 
     @app.delete("/reports/{id}", status_code=204, responses=documented(403, 404, 422, 507))
     def delete_report(id: str) -> None:
@@ -117,7 +116,7 @@ def add_reports(app: FastAPI, context: Context, reader: ReportReader) -> None:
 
     @app.post(
         "/reports/{id}/cancel",
-        response_model=Report | ScanReport,
+        response_model=AnyReport,
         responses=documented(403, 404, 409, 422),
     )
     async def cancel_report(
@@ -137,7 +136,7 @@ def add_reports(app: FastAPI, context: Context, reader: ReportReader) -> None:
     async def get_kernel(request: Request, id: str, result: Index = 0) -> Response:
         """A result's candidate as a stand-alone CUDA kernel."""
 
-        def write(report: Report | ScanReport) -> str:
+        def write(report: AnyReport) -> str:
             chosen = _nth(_evaluation(report).results, result, "result")
             fields = chosen.request | ({"length": chosen.length} if chosen.length else {})
             context.admission.has_source(fields)
@@ -149,9 +148,11 @@ def add_reports(app: FastAPI, context: Context, reader: ReportReader) -> None:
     async def get_script(
         request: Request, id: str, result: Index = 0, witness: Index = 0
     ) -> Response:
-        """A stand-alone NumPy script that reproduces a witness."""
+        """A stand-alone NumPy script that reproduces a witness, or a comparison's test."""
 
-        def write(report: Report | ScanReport) -> str:
+        def write(report: AnyReport) -> str:
+            if isinstance(report, ComparisonReport):
+                return _nth(report.witnesses, witness, "witness").test
             chosen = _nth(_evaluation(report).results, result, "result")
             return witness_script(chosen, _nth(chosen.witnesses, witness, "witness"))
 
@@ -172,9 +173,13 @@ def add_reports(app: FastAPI, context: Context, reader: ReportReader) -> None:
         return FileResponse(context.store.model_path(id), media_type=_BINARY, filename=name)
 
 
-def _evaluation(report: Report | ScanReport) -> Report:
-    if isinstance(report, ScanReport):
-        raise Refusal(404, "a scan has no such export; evaluate a finding's `request`", "id")
+def _no_export() -> Refusal:
+    return Refusal(404, "this kind of report has no such export", "id")
+
+
+def _evaluation(report: AnyReport) -> Report:
+    if not isinstance(report, Report):
+        raise _no_export()
     return report
 
 

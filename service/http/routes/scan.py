@@ -10,11 +10,10 @@ from ulpgate.schema.scan import SCAN_FORMATS, ScanReport
 from ulpgate.service.http.context import Context
 from ulpgate.service.http.request_bodies import scan_fields
 from ulpgate.service.http.stored_reports import ReportReader
-from ulpgate.service.http.submission import Wait, job_replies, saved_form, submit
+from ulpgate.service.http.submission import ClientName, Wait, job_replies, saved_form, submit
 from ulpgate.service.jobs.records import Accepted
+from ulpgate.service.schemas import MAX_FILES
 
-# An exporter may write a file of external data for each weight.
-MAX_FILES = 1000
 _FILE = {"type": "string", "format": "binary"}
 _FORM = {
     "type": "object",
@@ -39,6 +38,7 @@ def add_scan(app: FastAPI, context: Context, reader: ReportReader) -> None:
     async def scan(
         request: Request,
         wait: Wait = 60,
+        client: ClientName = None,
         dtype: Annotated[str | None, Query(description="In place of the form's.")] = None,
     ) -> Response:
         """Judge a whole model in a low format, on a batch of its inputs."""
@@ -55,4 +55,4 @@ def add_scan(app: FastAPI, context: Context, reader: ReportReader) -> None:
                 limiter=context.heavy,
             )
 
-        return reader.submitted(request, await submit(context.jobs, accept, wait))
+        return reader.submitted(request, await submit(context.jobs, accept, wait, client))

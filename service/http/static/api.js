@@ -4,6 +4,9 @@ import { askForToken } from "./dialogs.js";
 import { count, parseJson, toJson } from "./numbers.js";
 
 const TOKEN_KEY = "ulpgate.token";
+const CLIENT_KEY = "ulpgate.client";
+const OWN_JOBS_KEY = "ulpgate.jobs";
+const MOST_OWN_JOBS = 500;
 const PAGE_SIZE = 1000;
 export const NO_ANSWER = "The service is not answering. Trying again…";
 
@@ -31,7 +34,7 @@ export function storeToken(token) {
 
 let asking = null; // requests that are refused together share one dialog
 
-async function renewToken(refused) {
+export async function renewToken(refused) {
   if (storedToken() !== refused) return;
   asking ??= askForToken(refused !== null).then((token) => {
     asking = null;
@@ -94,35 +97,60 @@ export async function listAllReports(query) {
   }
 }
 
+/** A browser refuses to read a file that was saved again, or removed, after it was chosen. */
+async function refuseChanged({ file, field }) {
+  try {
+    await file.slice(0, 1).arrayBuffer();
+  } catch {
+    const message = `${file.name} has changed on disk since it was chosen. Choose it again.`;
+    throw Object.assign(fieldError(field, message), { isStale: true });
+  }
+}
+
 /** The size is checked here, since a browser that is cut off while it sends never sees the reply. */
-async function upload(path, parts) {
+async function formOf(request, uploads) {
+  await Promise.all(uploads.map(refuseChanged));
   const { max_upload: limit } = await getCapabilities();
-  const size = parts.reduce((sum, [, content]) => sum + (content.size ?? 0), 0);
+  const size = uploads.reduce((sum, { file }) => sum + file.size, 0);
   if (size > limit) {
     const message = `The files hold ${count(size)} bytes, and this service takes ${count(limit)}.`;
     throw new ApiError(413, { message });
   }
   const body = new FormData();
-  for (const [name, content] of parts) body.append(name, content);
-  return post(path, body);
+  if (request) body.append("request", toJson(request));
+  for (const { part, file } of uploads) body.append(part, file);
+  return body;
 }
 
-/** `tensors` are [part name, file] pairs. */
-export const submit = (request, tensors = []) =>
-  tensors.length
-    ? upload("evaluate?wait=0", [["request", toJson(request)], ...tensors])
-    : post("evaluate?wait=0", request);
+/** The ids of the latest jobs that this browser asked for, from any tab. */
+export const ownJobs = () => JSON.parse(localStorage.getItem(OWN_JOBS_KEY)) ?? [];
 
-export const submitScan = (parts) => upload("scan?wait=0", parts);
+/** Starts a job. An upload is `{part, file, field}`, where `field` is blamed for a fault of it. */
+export async function submit(route, request, uploads = [], query = {}) {
+  // Under one name, asking twice does not make a job look shared with someone else.
+  const client = localStorage.getItem(CLIENT_KEY) ?? Math.random().toString(36).slice(2);
+  localStorage.setItem(CLIENT_KEY, client);
+  const path = `${route}?${new URLSearchParams({ wait: 0, client, ...query })}`;
+  const report = await post(path, uploads.length ? await formOf(request, uploads) : request);
+  localStorage.setItem(OWN_JOBS_KEY, toJson([...ownJobs(), report.id].slice(-MOST_OWN_JOBS)));
+  return report;
+}
 
 export const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
-/** Awaits `action`, and gives whether the service answered. */
+async function tokenGiven() {
+  dispatchEvent(new Event("tokenwanted"));
+  while (!storedToken())
+    await new Promise((resolve) => addEventListener("tokenchange", resolve, { once: true }));
+}
+
+/** For updates: awaits `action`, and gives whether the service answered. It waits for a token. */
 export async function answered(action) {
   try {
     await action();
     return true;
   } catch (error) {
+    if (error.status === 401) return tokenGiven().then(() => answered(action));
     if (!isSilence(error)) throw error;
     return false;
   }

@@ -1,12 +1,14 @@
 // The service answers identical requests with one job, so cancelling it may stop someone else's.
 
-import { cancelReport } from "./api.js";
+import { cancelReport, ownJobs } from "./api.js";
 import { confirmed } from "./dialogs.js";
 import { counted } from "./numbers.js";
 
-/** Cancels the `own` jobs that nobody else waits for, and asks about the rest and the `others`. */
-export async function cancelJobs(own, others = []) {
-  const shared = [...others];
+/** Cancels the jobs that only this browser asked for, and asks about the rest. */
+export async function cancelJobs(ids) {
+  const { own = [], shared = [] } = Object.groupBy(ids, (id) =>
+    ownJobs().includes(id) ? "own" : "shared",
+  );
   for (const id of own) {
     await cancelReport(id, { unless_shared: true }).catch((error) => {
       if (error.status === 409) shared.push(id);
@@ -15,8 +17,7 @@ export async function cancelJobs(own, others = []) {
   }
   if (!shared.length) return;
   const title = `Cancel ${counted(shared.length, "job")} that someone else may be waiting for?`;
-  const message =
-    "The same work was asked for by another request. Cancelling ends it for everyone.";
+  const message = "It was asked for from outside this browser. Cancelling ends it for everyone.";
   if (await confirmed(title, message, "Cancel for everyone"))
     await Promise.all(shared.map((id) => cancelReport(id)));
 }

@@ -3,8 +3,8 @@
 import { getCapabilities, listEntries } from "./api.js";
 import { confirmed } from "./dialogs.js";
 import { fill, filterBar, h, labelled, textInput, valuesOf } from "./dom.js";
-import { canRun, changes, enqueue, isLong, loadCells, stateOf } from "./matrix-cells.js";
-import { cellOf, matrixView, stopBar } from "./matrix-view.js";
+import { canRun, cellOf, changes, enqueue, isLong, loadCells, stateOf } from "./matrix-cells.js";
+import { functionsSwitch, matrixView, stopBar } from "./matrix-view.js";
 import { compactCount, counted } from "./numbers.js";
 import {
   choiceFilter,
@@ -13,7 +13,7 @@ import {
   outcomeLegend,
   passesFilters,
 } from "./outcome.js";
-import { ALL_FORMATS, pageLink, replaceLink } from "./vocabulary.js";
+import { ALL_FORMATS, formatSpelled, pageLink, replaceLink } from "./vocabulary.js";
 
 const totalWork = (cells) => compactCount(cells.reduce((sum, cell) => sum + cell.work, 0));
 
@@ -23,7 +23,7 @@ const folded = (text) => text.toLowerCase().replaceAll(/[-_]/g, "");
 /** The entries and formats that pass the filters. A word that names a format chooses its column. */
 function selection(entries, filters) {
   const words = folded(filters.search).split(/[\s,]+/);
-  const named = words.filter((word) => ALL_FORMATS.includes(word));
+  const named = words.map(formatSpelled).filter(Boolean);
   const formats = (named.length ? named : ALL_FORMATS).filter((dtype) =>
     [dtype, ""].includes(filters.format),
   );
@@ -33,7 +33,7 @@ function selection(entries, filters) {
     const text = folded([entry.id, entry.description, entry.project, entry.source].join(" "));
     return (
       [entry.project, ""].includes(filters.project) &&
-      words.every((word) => named.includes(word) || text.includes(word)) &&
+      words.every((word) => formatSpelled(word) || text.includes(word)) &&
       cellsOf(entry).some((cell) => passesFilters(stateOf(cell), filters))
     );
   });
@@ -113,7 +113,7 @@ export async function cataloguePage({ view, query, signal }) {
     capabilities.catalogue_errors.map((fault) =>
       h("p.problem", { role: "alert" }, h("strong", "Left out: "), fault),
     ),
-    filters,
+    h("div.title", filters, functionsSwitch()),
     h("div.title", buttons.element, totals),
     tables,
     bar.element,

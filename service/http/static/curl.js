@@ -8,17 +8,19 @@ const LONGEST_ARGUMENT = 4000;
 
 export const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
-/** `tensors` are [part name, file] pairs. The token stays out of it. */
-export function curlCommand(request, tensors = []) {
+/** It takes what `submit` does. The token stays out of it. */
+export function curlCommand(route, request, uploads = []) {
   const command = (...options) =>
     [
-      `curl -sS ${quoted(new URL("evaluate", document.baseURI).href)}`,
+      `curl -sS ${quoted(new URL(route, document.baseURI).href)}`,
       ...(storedToken() ? ['-H "Authorization: Bearer $ULPGATE_TOKEN"'] : []),
       ...options,
     ].join(" \\\n  ");
   const input = ` <<'JSON'\n${toJson(request, 1)}\nJSON\n`;
-  const file = ([part, { name }]) => `-F ${quoted(`${part}=@${JSON.stringify(name)}`)}`;
-  if (tensors.length) return command(...tensors.map(file), "-F 'request=<-'") + input;
+  const named = (name) => (name.includes("/") ? `;filename=${JSON.stringify(name)}` : "");
+  const file = ({ part, file: { name } }) =>
+    `-F ${quoted(`${part}=@${JSON.stringify(name)}${named(name)}`)}`;
+  if (uploads.length) return command(...uploads.map(file), "-F 'request=<-'") + input;
   const [type, json] = ["-H 'Content-Type: application/json'", toJson(request)];
   return json.length > LONGEST_ARGUMENT
     ? command(type, "--data-binary @-") + input

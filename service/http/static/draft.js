@@ -27,6 +27,7 @@ const AS_THEY_ARE = [
   "fpcore",
   "output_dtype",
   "backend",
+  "arch",
   "parity",
   "repair",
 ];
@@ -40,7 +41,7 @@ export function rowsOf(draft, group) {
 }
 
 const isGiven = ([, value]) => value != null && value !== false && value !== "";
-const given = (pairs) => Object.fromEntries(pairs.filter(isGiven));
+export const given = (pairs) => Object.fromEntries(pairs.filter(isGiven));
 const unlessEmpty = (object) => (Object.keys(object).length ? object : null);
 const under = (path, object) =>
   Object.entries(object).map(([name, value]) => [`${path}.${name}`, value]);
@@ -59,8 +60,15 @@ function sideDraft(role, side) {
   return [[role, text], ...under(role, { ...options, ...extras, language })];
 }
 
+const end = (value) => (value == null ? null : exact(value));
+
+export const rangesDraft = (ranges) =>
+  Object.entries(ranges).flatMap(([name, ends], row) =>
+    under(`ranges.${row}`, { name, 0: end(ends[0]), 1: end(ends[1]) }),
+  );
+
 export function toDraft(request) {
-  const { approximation, dtype, ranges, tolerance, length, points, ...rest } = request;
+  const { approximation, dtype, ranges, tolerance, length, points, origins, ...rest } = request;
   const uploaded = uploadedVariables(request);
   const listed = Object.entries(points ?? {}).filter(([name]) => !uploaded.includes(name));
   const owned = [...ROLES, ...AS_THEY_ARE, ...WHOLE_NUMBERS];
@@ -69,15 +77,14 @@ export function toDraft(request) {
     ["points", unlessEmpty(Object.fromEntries(listed))],
   ]);
   const isCustom = tolerance?.constructor === Object;
-  const end = (value) => (value == null ? null : exact(value));
   return given([
     ["approximation", [approximation ?? []].flat().join(", ")],
     ...ROLES.flatMap((role) => sideDraft(role, request[role])),
     ...[dtype ?? "fp16"].flat().map((name) => [`dtype.${name}`, true]),
-    ...Object.entries(ranges ?? { x: [] }).flatMap(([name, ends], row) =>
-      under(`ranges.${row}`, { name, 0: end(ends[0]), 1: end(ends[1]) }),
+    ...rangesDraft(ranges ?? { x: [] }),
+    ...uploaded.flatMap((name, row) =>
+      under(`points.${row}`, { name, tensor: origins?.[name]?.match(/\.\w+:(.*)/)?.[1] }),
     ),
-    ...uploaded.map((name, row) => [`points.${row}.name`, name]),
     ["tolerance", isCustom ? "custom" : tolerance],
     ...TERMS.map((term) => [`tolerance.${term}`, isCustom && end(tolerance[term])]),
     ["length", length && lengthText(length)],
@@ -88,7 +95,7 @@ export function toDraft(request) {
 }
 
 // Not trimmed, so that an error's line and column match the box.
-const unlessBlank = (value) => (value?.trim?.() === "" ? null : value);
+export const unlessBlank = (value) => (value?.trim?.() === "" ? null : value);
 
 function readObject(draft, name) {
   try {
@@ -100,10 +107,12 @@ function readObject(draft, name) {
   }
 }
 
+const entryNamed = (name, entries) => entries.find(({ id }) => id === name?.trim().toLowerCase());
+
 /** The entry's own side, where the draft names one entry and that has one formula for it. */
 export function entrySide(draft, role, entries) {
-  const entry = entries.find(({ id }) => id === draft.approximation?.trim().toLowerCase());
-  return entry?.variants.some(({ request }) => request[role]) ? null : entry?.request[role];
+  const entry = entryNamed(draft.approximation, entries);
+  return entry && !varies(entry, role) ? entry.request[role] : null;
 }
 
 function readSide(draft, role, entries) {
@@ -144,7 +153,7 @@ function readRows(draft, group, valueOf) {
   return [...found];
 }
 
-function readRanges(draft) {
+export function readRanges(draft) {
   const endsOf = (row) => {
     const ends = [0, 1].map((end) => typedNumber(draft[`${row}.${end}`] ?? ""));
     return ends.some((end) => end !== null) && ends;
@@ -200,16 +209,42 @@ export function toRequest(draft, entries) {
   return { ...boxes, ...others };
 }
 
-/** [part name, file] pairs to upload. `files` has the file controls' files, by name. */
+/** The uploads of a draft. `files` has the file controls' files, by name. */
 export function toTensors(draft, files) {
   const tensorOf = (row) => {
-    const file = files.get(`${row}.file`);
+    const [file] = files.get(`${row}.file`) ?? [];
     if (!file && draft[`${row}.name`].trim())
-      throw fieldError(`${row}.file`, "choose this variable's file, or clear its name");
+      throw fieldError(`${row}.file`, "choose this variable's file, or remove the row");
     return file && { file, tensor: draft[`${row}.tensor`]?.trim() };
   };
-  return readRows(draft, "points", tensorOf).map(([name, { file, tensor }]) => [
-    tensor ? `${name}:${tensor}` : name,
+  return readRows(draft, "points", tensorOf).map(([name, { file, tensor }]) => ({
+    part: tensor ? `${name}:${tensor}` : name,
     file,
-  ]);
+    field: `points.${name}`,
+  }));
+}
+
+/** The other way: writes the tensors' names into a draft, and gives its file controls' files. */
+export function fromTensors(draft, uploads) {
+  return rowsOf(draft, "points").flatMap((row) => {
+    const upload = uploads.find(({ field }) => field === `points.${draft[`${row}.name`]}`);
+    if (upload) draft[`${row}.tensor`] = upload.part.split(":").slice(1).join(":");
+    return upload ? [[`${row}.file`, [upload.file]]] : [];
+  });
+}
+
+/** Whether some format or length of an entry has its own value for a field. */
+export const varies = (entry, name) => entry.variants.some(({ request }) => name in request);
+
+/** Less what only repeats its entry, so that the service sees the entry judged as catalogued. */
+export function withoutDefaults(request, entries) {
+  const entry = entryNamed([request.approximation].flat().join(), entries);
+  if (!entry) return request;
+  const spelling = (fields, name) => toJson(toRequest(toDraft({ [name]: fields[name] }), [])[name]);
+  const isDefault = (name) =>
+    name !== "dtype" &&
+    name in entry.request &&
+    !varies(entry, name) &&
+    spelling(request, name) === spelling(entry.request, name);
+  return Object.fromEntries(Object.entries(request).filter(([name]) => !isDefault(name)));
 }

@@ -2,9 +2,9 @@
 
 import { getEntry } from "./api.js";
 import { button, facts, fill, h, section } from "./dom.js";
-import { changes, loadCells } from "./matrix-cells.js";
-import { matrixView, stopBar } from "./matrix-view.js";
-import { count } from "./numbers.js";
+import { cellOf, changes, loadCells, showsCuda } from "./matrix-cells.js";
+import { functionsSwitch, matrixView, stopBar } from "./matrix-view.js";
+import { count, toJson } from "./numbers.js";
 import { editRequest } from "./requests.js";
 import { requestFacts } from "./source-view.js";
 import { ALL_FORMATS, entryCode, pageLink, prose } from "./vocabulary.js";
@@ -29,7 +29,10 @@ export async function entryPage({ view, id, signal }) {
   if (signal.aborted) return;
   document.title = `${entry.id} · ulpgate`;
   const [matrix, bar] = [matrixView([entry], ALL_FORMATS, { hasNames: false }), stopBar()];
-  const edit = () => editRequest({ approximation: entry.id, dtype: startingFormat(entry) });
+  const edit = () => {
+    const { approximation, dtype, backend } = cellOf(entry, startingFormat(entry));
+    editRequest({ approximation, dtype, backend: showsCuda() ? backend : null });
+  };
   const origin = facts([
     ["project", entry.project],
     ["upstream file", entry.source && h("code", entry.source)],
@@ -44,11 +47,12 @@ export async function entryPage({ view, id, signal }) {
       h(
         "div.actions.small",
         button("Open in the form", edit, { class: "primary" }),
-        h("a.button", { href: pageLink("history", { q: entry.id }) }, "Its reports"),
+        h("a.button", { href: pageLink("history", { approximation: entry.id }) }, "Its reports"),
       ),
     ),
     h("p", prose(entry.description)),
     h("p.hint", prose(entry.note)),
+    functionsSwitch(),
     matrix.elements,
     h(
       "div.columns.wide-first",
@@ -63,5 +67,12 @@ export async function entryPage({ view, id, signal }) {
   );
   const refresh = () => [matrix, bar].forEach((part) => part.refresh());
   refresh();
-  changes.addEventListener("change", refresh, { signal });
+  // A verdict is of the entry as it is now, and must not stand beside the formulas that it had.
+  const update = async () => {
+    const now = await getEntry(id).catch((error) => (error.status === 404 ? null : entry));
+    if (signal.aborted) return;
+    if (toJson(now) === toJson(entry)) refresh();
+    else dispatchEvent(new Event("hashchange"));
+  };
+  changes.addEventListener("change", update, { signal });
 }

@@ -59,9 +59,12 @@ function errorTraces(bins, axis, levelOf, isGiven) {
   ].filter(({ x }) => x.length);
 }
 
-function witnessTraces(result, axis, [bottom, top], colours, width) {
-  const placeOf = ({ inputs, ulp_error: error }) => {
-    const y = Math.max(Math.min(toNumber(error), 10 ** top), ULP_FLOOR);
+/** An error that is not finite stands at the top. */
+function witnessTraces(result, axis, isUlp, [floor, bottom, top], colours, width) {
+  const placeOf = ({ inputs, ulp_error: ulps, candidate, reference }) => {
+    const absolute = Math.abs(toNumber(candidate) - toNumber(reference));
+    const error = isUlp || ulps === "inf" ? toNumber(ulps) : absolute;
+    const y = Math.max(error < 10 ** top ? error : 10 ** top, floor);
     const pixelY = (CURVE_HEIGHT * Math.log10(y)) / (top - bottom);
     return { x: axis.positionOf(toNumber(inputs[axis.name])), y, pixelY };
   };
@@ -152,7 +155,7 @@ export function errorCurve(result, axis, { measure, isGiven }, colours, width) {
         })),
       ),
       ...levels.map(([name, level]) => levelLine(name, level, [0, axis.size], colours)),
-      ...(isUlp ? witnessTraces(result, axis, yaxis.range, colours, areaWidth) : []),
+      ...witnessTraces(result, axis, isUlp, [floor, ...yaxis.range], colours, areaWidth),
       hover,
       // Plotly draws an axis only if a trace uses it.
       { x: [], y: [], yaxis: "y2", showlegend: false },

@@ -51,3 +51,52 @@ export const SOURCE_EXAMPLES = {
     dtype: ["fp16"],
   },
 };
+
+const ATTENTION = `import torch
+import torch.nn.functional as F
+
+
+class Model(torch.nn.Module):
+    def forward(self, q, k, v):
+        return F.scaled_dot_product_attention(q, k, v)
+
+
+def get_inputs():
+    return [torch.randn(2, 64, 32, dtype=torch.float16) for _ in range(3)]
+`;
+
+const LATE_DIVISION = `import torch
+
+
+class ModelNew(torch.nn.Module):
+    def forward(self, q, k, v):
+        scores = q.float() @ k.float().mT / q.shape[-1] ** 0.5
+        p = torch.exp(scores - scores.amax(-1, keepdim=True)).half()
+        total = p @ v
+        return total / p.sum(-1, keepdim=True)
+`;
+
+const ROW_SUM = `import torch
+
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return x.sum(-1)
+
+
+def get_inputs():
+    return [torch.randn(64, 512)]
+`;
+
+const REVERSED_SUM = `import torch
+
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        return x.flip(-1).sum(-1)
+`;
+
+export const COMPARISON_EXAMPLES = {
+  "Attention that divides last": { baseline: ATTENTION, candidate: LATE_DIVISION },
+  "A sum in another order": { baseline: ROW_SUM, candidate: REVERSED_SUM },
+};

@@ -1,9 +1,9 @@
 // The form's fields, built from the draft. The form writes every control back to it by its name.
 
-import { fill, h, labelled, select, textInput } from "./dom.js";
-import { currentDraft, currentFiles, setControl } from "./draft-store.js";
+import { button, fill, h, labelled, select, textInput } from "./dom.js";
+import { currentDraft, currentFiles, removeRow, setControl } from "./draft-store.js";
 import { OPTIONS, rowsOf, TERMS } from "./draft.js";
-import { IMPLEMENTATION, PRESETS } from "./schema.js";
+import { ARCHES, IMPLEMENTATION, PRESETS } from "./schema.js";
 import { ALL_FORMATS, FLOAT_FORMATS, INTEGER_FORMATS, LANGUAGES, prose } from "./vocabulary.js";
 
 const LAUNCH = '{"kernel": "scale", "block": 256, "args": {"out": "result", "size": "count"}}';
@@ -33,6 +33,24 @@ export const textField = (name, title, hint, placeholder) =>
   field(title, hint, text(name, { placeholder }));
 export const choiceField = (name, title, choices) => field(title, null, choice(name, choices));
 export const switchField = (name, title) => h("div.field", h("div.checks", tick(name, title)));
+
+export const archField = () =>
+  choiceField("arch", "Simulated device", [["", "(default)"], ...ARCHES]);
+
+/** A box of Python, which a file can fill. */
+export function programField(name, title, hint) {
+  const area = codeArea(name, { rows: 2, wrap: "off" });
+  const oninput = async (event) => {
+    event.stopPropagation();
+    area.value = await picker.files[0].text();
+    picker.value = ""; // so that the same file can be opened again
+    area.dispatchEvent(new Event("input", { bubbles: true }));
+  };
+  const picker = h("input", { type: "file", accept: ".py", hidden: true, oninput });
+  const open = button("Open a file", () => picker.click(), { class: "link" });
+  open.setAttribute("aria-label", `Open a file as the ${name}`);
+  return h("div.side", open, picker, field(title, hint, area));
+}
 
 function arithmeticOptions(role) {
   const isSwitch = (name) => IMPLEMENTATION[name].type === "boolean";
@@ -65,6 +83,7 @@ export function sideField(role, title, hint, allowsSource) {
   const extras = {
     launch: codeField(`${role}.launch`, "Launch", "as JSON, for a `__global__` kernel", LAUNCH),
     flags: textField(`${role}.flags`, "Compiler flags", "optional"),
+    multiple_of: textField(`${role}.multiple_of`, "Multiple of", "if no other size ever comes"),
   };
   const update = () => {
     for (const [name, element] of Object.entries(extras))
@@ -114,20 +133,25 @@ export function formatsField() {
   );
 }
 
-/** `rowOf(path, variable)` builds a row around the box that names its variable. */
+/** `rowOf(path, variable, remove)` builds a row around its variable's box and its button. */
 function rowsField(group, legend, addLabel, rowOf) {
-  const build = (row) =>
-    h(
-      "div.field",
-      rowOf(row, text(`${row}.name`, { "aria-label": "Variable", placeholder: "variable" })),
-    );
-  const list = h("div.page.tight", rowsOf(currentDraft(), group).map(build));
+  const list = h("div.page.tight");
+  const build = (row, number) => {
+    const variable = text(`${row}.name`, { "aria-label": "Variable", placeholder: "variable" });
+    const onclick = () => {
+      removeRow(group, number);
+      draw();
+    };
+    const remove = { type: "button", "aria-label": "Remove this row", title: "Remove", onclick };
+    return h("div.field", rowOf(row, variable, h("button.quiet", remove, "✕")));
+  };
+  const draw = () => fill(list, rowsOf(currentDraft(), group).map(build));
   const add = () => {
-    const row = `${group}.${list.children.length}`;
-    setControl(`${row}.name`, "");
-    list.append(build(row));
+    setControl(`${group}.${list.children.length}.name`, "");
+    draw();
     list.lastChild.querySelector("[aria-label=Variable]").focus();
   };
+  draw();
   return h(
     "fieldset",
     h("legend", legend),
@@ -137,7 +161,7 @@ function rowsField(group, legend, addLabel, rowOf) {
 }
 
 /** Two boxes for the ends of a range, around `variable`. An empty one leaves that end open. */
-export function rangeRow(label, variable, attributesOf) {
+export function rangeRow(label, variable, attributesOf, ...more) {
   const [from, to] = ["from", "to"].map((word, end) =>
     textInput({
       "aria-label": `${label} ${word}`,
@@ -145,27 +169,35 @@ export function rangeRow(label, variable, attributesOf) {
       ...attributesOf(end),
     }),
   );
-  return h("div.range", from, "≤", variable, "≤", to);
+  return h("div.range", from, "≤", variable, "≤", to, more);
 }
 
-export const rangesField = () =>
-  rowsField(
-    "ranges",
-    caption("Ranges", "blank: every finite value, or the entry's"),
-    "Add a variable",
-    (row, variable) =>
-      rangeRow("Range", variable, (end) => ({
-        name: `${row}.${end}`,
-        value: held(`${row}.${end}`),
-      })),
-  );
+export const rangesField = (hint, addLabel) =>
+  rowsField("ranges", caption("Ranges", hint), addLabel, (row, variable, remove) => {
+    const endOf = (end) => ({ name: `${row}.${end}`, value: held(`${row}.${end}`) });
+    return rangeRow("Range", variable, endOf, remove);
+  });
 
-function fileInput(name) {
-  const input = h("input", { type: "file", name, "aria-label": "Tensor file" });
+function fileInput(name, attributes) {
+  const input = h("input", { type: "file", name, ...attributes });
   const chosen = new DataTransfer();
-  if (currentFiles().get(name)) chosen.items.add(currentFiles().get(name));
+  for (const file of currentFiles().get(name) ?? []) chosen.items.add(file);
   input.files = chosen.files;
   return input;
+}
+
+export function filesField(name, title, hint) {
+  const input = fileInput(name, { multiple: true });
+  const remove = () => {
+    input.value = "";
+    setControl(name, input.files);
+    setControl("wanted", []);
+  };
+  return h(
+    "div.side",
+    button("Remove", remove, { class: "link", "aria-label": `Remove the ${title.toLowerCase()}` }),
+    field(title, hint, input),
+  );
 }
 
 export const tensorsField = () =>
@@ -173,7 +205,7 @@ export const tensorsField = () =>
     "points",
     caption("Tensors", "real values, in place of ranges"),
     "Add a tensor file",
-    (row, variable) =>
+    (row, variable, remove) =>
       h(
         "div.tensor",
         variable,
@@ -181,7 +213,8 @@ export const tensorsField = () =>
           "aria-label": "Tensor name",
           placeholder: "its name in the file",
         }),
-        fileInput(`${row}.file`),
+        remove,
+        fileInput(`${row}.file`, { "aria-label": "Tensor file" }),
       ),
   );
 

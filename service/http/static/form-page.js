@@ -1,23 +1,17 @@
 // The form for one's own rewrite.
 
 import { checkRequest, fieldError, getCapabilities, listEntries } from "./api.js";
-import { curlCommand } from "./curl.js";
-import { showText } from "./dialogs.js";
 import { button, fill, h } from "./dom.js";
-import {
-  canUndo,
-  currentDraft,
-  currentFiles,
-  replaceDraft,
-  setControl,
-  undoReplacing,
-} from "./draft-store.js";
-import { entrySide, toRequest, toTensors } from "./draft.js";
+import { draftForm, rareFields, withExamples } from "./draft-form.js";
+import { currentDraft, currentFiles, useForm } from "./draft-store.js";
+import { entrySide, toDraft, toRequest, toTensors, withoutDefaults } from "./draft.js";
 import { EXAMPLES, SOURCE_EXAMPLES } from "./examples.js";
 import * as fields from "./form-fields.js";
-import { clearProblem, controlNames, showProblem } from "./form-problem.js";
 import { run } from "./requests.js";
+import { BACKENDS } from "./schema.js";
 import { ALL_FORMATS, prose, ROLES, splitSide } from "./vocabulary.js";
+
+const BACKEND_LABELS = { simulator: "simulator: CUDA's functions, on a CPU" };
 
 function fieldGroups(entries, allowsSource) {
   const formulas = [
@@ -32,28 +26,32 @@ function fieldGroups(entries, allowsSource) {
   ];
   const inputs = [
     fields.formatsField(),
-    fields.rangesField(),
+    fields.rangesField("blank: every finite value, or the entry's", "Add a variable"),
     fields.tensorsField(),
     fields.toleranceField(),
     fields.switchField("repair", "If it is unsafe, search for repairs"),
   ];
-  const rare = h(
-    "div.field-grid",
+  const backends = BACKENDS.map((name) => [
+    name === "auto" ? "" : name,
+    BACKEND_LABELS[name] ?? name,
+  ]);
+  const rare = rareFields(
+    "Rows, sampling and more",
     fields.textField("length", "Row length", "64, or 64, 1024, or x=64, y=32", "scalars"),
     fields.textField("samples", "Samples", null, "all inputs, up to 2^32"),
     fields.textField("seed", "Seed", null, "0"),
     fields.choiceField("output_dtype", "Output format", [["", "the input's"], ...ALL_FORMATS]),
-    fields.choiceField("backend", "Back end", [["", "auto"], "cpu", "gpu"]),
+    fields.choiceField("backend", "Back end", backends),
+    fields.archField(),
     fields.codeField("scale", "Scale", "a formula, for sums that cancel"),
     fields.codeField("precondition", "Precondition", "inputs where it is false are left out"),
     fields.codeField("fpcore", "FPCore", "programs, in place of formulas"),
     fields.codeField("other", "Other fields", "as JSON", '{"points": {"x": [1, 2.5, "inf"]}}'),
     fields.switchField("parity", "Any bit that differs from the baseline's is a regression"),
   );
-  const usesRare = [...rare.querySelectorAll("[name]")].some(({ name }) => currentDraft()[name]);
   return [
     h("div.columns.wide-first", h("div.card.page", formulas), h("div.card.page", inputs)),
-    h("details.card", { open: usesRare }, h("summary", "Rows, sampling and more"), rare),
+    rare,
   ];
 }
 
@@ -79,93 +77,40 @@ async function refuseStrayVariable(request, remedy) {
 }
 
 function requestForm(entries, allowsSource) {
-  const draft = currentDraft();
-  const attempt = async (action) => {
-    clearProblem(form);
-    evaluate.disabled = true;
-    try {
-      await action(toRequest(draft, entries), toTensors(draft, currentFiles()));
-    } catch (error) {
-      showProblem(form, error, (path) => controlNames(draft, path));
-    }
-    evaluate.disabled = false;
+  const read = async () => {
+    const request = toRequest(currentDraft(), entries);
+    const tensors = toTensors(currentDraft(), currentFiles());
+    // The entry may have changed since the page was opened.
+    return [withoutDefaults(request, request.approximation ? await listEntries() : []), tensors];
   };
-  const checkAndRun = async (request, tensors) => {
+  const send = async (request, tensors, attempt) => {
+    const anyway = button("Run anyway", () => attempt(run));
     // The check cannot see an upload, and the service refuses a variable that has no tensor.
-    if (!tensors.length)
-      await refuseStrayVariable(
-        request,
-        button("Run anyway", () => attempt(run)),
-      );
+    if (!tensors.length) await refuseStrayVariable(request, anyway);
     await run(request, tensors);
   };
-  const onsubmit = (event) => {
-    event.preventDefault();
-    attempt(checkAndRun);
-  };
-  const showEntry = () => {
+  const onchange = ({ elements }) => {
     for (const name of [...ROLES, "reference"])
-      form.elements.namedItem(name).placeholder = splitSide(entrySide(draft, name, entries)).text;
+      elements[name].placeholder = splitSide(entrySide(currentDraft(), name, entries)).text;
   };
-  const oninput = ({ target }) => {
-    setControl(
-      target.name,
-      target.type === "checkbox" ? target.checked : (target.files ?? target.value),
-    );
-    showEntry();
-  };
-  const onkeydown = (event) =>
-    event.key === "Enter" && (event.ctrlKey || event.metaKey) && evaluate.click();
-  const evaluate = h("button.primary", { title: "Ctrl+Enter" }, "Evaluate");
-  const asCurl = () => attempt((...given) => showText("As curl", curlCommand(...given)));
-  const form = h(
-    "form.page",
-    { onsubmit, onkeydown, oninput },
+  return draftForm(
+    { route: "evaluate", label: "Evaluate", read, send, onchange },
     fieldGroups(entries, allowsSource),
-    h("div.actions.submit", evaluate, button("Copy as curl", asCurl)),
   );
-  showEntry();
-  return form;
 }
 
-export async function formPage({ view }) {
+export async function formPage({ view, signal }) {
   const [entries, { source: allowsSource }] = await Promise.all([listEntries(), getCapabilities()]);
-  const holder = h("div");
-  const show = () => {
-    undo.hidden = !canUndo();
-    fill(holder, requestForm(entries, allowsSource));
-  };
-  const changing = (change) => () => {
-    change();
-    show();
-  };
-  const undo = button("↶ Restore what you typed", changing(undoReplacing));
-  const examples = Object.entries({ ...EXAMPLES, ...(allowsSource && SOURCE_EXAMPLES) }).map(
-    ([name, request]) =>
-      button(
-        name,
-        changing(() => replaceDraft(request)),
-      ),
-  );
+  if (signal.aborted) return;
+  useForm("evaluate", toDraft({}));
   const hint =
     "Formulas are Python expressions, with `name = …` lines before the last. Each operation rounds " +
     "once, and `fp32(v)` converts." +
     (allowsSource ? "" : " This service does not take CUDA, PTX or C source.");
+  const examples = { ...EXAMPLES, ...(allowsSource && SOURCE_EXAMPLES) };
   fill(
     view,
     h("header", h("h1", "Evaluate a rewrite"), h("p.hint", prose(hint))),
-    h(
-      "div.actions.small",
-      h("span.hint", "Examples"),
-      examples,
-      button(
-        "Clear",
-        changing(() => replaceDraft({})),
-        { class: "quiet" },
-      ),
-      undo,
-    ),
-    holder,
+    withExamples(examples, toDraft, () => requestForm(entries, allowsSource)),
   );
-  show();
 }

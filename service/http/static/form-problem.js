@@ -23,7 +23,7 @@ function pointAt(area, { line, column }) {
 export function controlNames(draft, path) {
   const [group, key, ...rest] = path.split(".");
   const row = rowsOf(draft, group).find((each) => draft[`${each}.name`].trim() === key);
-  const inRow = row ? [[row, ...rest].join("."), `${row}.file`, `${row}.0`] : [];
+  const inRow = row ? [`${row}.file`, [row, ...rest].join("."), `${row}.0`] : [];
   const inOther = draft.other?.includes(`"${group}"`) ? ["other"] : [];
   return [...inRow, path, ...inOther, `${group}.${key}`, group];
 }
@@ -31,6 +31,32 @@ export function controlNames(draft, path) {
 export function clearProblem(form) {
   form.querySelector("#problem")?.remove();
   form.querySelector("[aria-invalid]")?.removeAttribute("aria-invalid");
+}
+
+/** What the page calls a control: its own caption, or its group's. */
+function labelOf(control) {
+  const [label, group] = [control.closest("label"), control.closest("fieldset")];
+  const caption = group?.querySelector("legend") ?? label?.querySelector("span");
+  return (caption?.querySelector("strong, code") ?? caption)?.textContent;
+}
+
+/** The label, with the row or the key of the JSON that a path means. */
+function placeName(form, control, path) {
+  const row = form.elements[control.name.replace(/(\.\d+)\..*|$/, "$1.name")]?.value;
+  const key = control.name === "other" ? path : path.split(`${control.name}.`)[1];
+  const part = row || (control.tagName === "TEXTAREA" && key !== "other" && key);
+  return [labelOf(control), part].filter(Boolean).join(", ");
+}
+
+/** Puts labels for the API's names in a message. A word of the user's own code stays as it is. */
+function relabelled(message, controls, controlFor) {
+  const typed = controls.filter(({ tagName }) => tagName === "TEXTAREA").map(({ value }) => value);
+  const words = new Set(typed.join(" ").match(/\w+/g));
+  return message.replaceAll(/`(\w+)(?:\.(\w+))?`/g, (whole, name, key) => {
+    const label = !words.has(name) && controlFor(name) && labelOf(controlFor(name));
+    if (!label || (label.toLowerCase() === name && name !== "launch")) return whole;
+    return `${key ? `\`${key}\` in ` : ""}“${label}”`;
+  });
 }
 
 /** `namesOf(path)` lists the controls to try. `error.remedy` is a button to show with it. */
@@ -45,17 +71,24 @@ export function showProblem(form, error, namesOf = (path) => [path]) {
     controls.find((control) => control.name === name) ??
     controls.find((control) => control.name.startsWith(`${name}.`));
   const control = path && namesOf(path).map(named).find(Boolean);
+  const sibling = (name) => named(`${path?.split(".")[0]}.${name}`) ?? named(name);
   const hasPlace =
     position && control?.tagName === "TEXTAREA" && control.name !== "other" && control.value;
   const place = position ? `, line ${position.line}, column ${position.column}` : "";
   const problem = h(
     "div.problem",
     { role: "alert", id: "problem" },
-    path && h("strong", `${path.replace(/\.\d+(\..*)?$/, "")}${place}: `),
-    prose(error.message),
+    control && h("strong", `${placeName(form, control, path)}${place}: `),
+    !control && path && path !== "request" && h("strong", `${path}${place}: `),
+    prose(relabelled(error.message, controls, sibling)),
     hasPlace && pointAt(control, position),
     error.remedy && h("div.actions.small", error.remedy),
   );
+  // A browser takes choosing the same file again for no change, unless the control is empty.
+  if (error.isStale && control) {
+    control.value = "";
+    control.dispatchEvent(new Event("input", { bubbles: true }));
+  }
   if (control) {
     control.closest(".field").append(problem);
     control.closest("details")?.setAttribute("open", "");

@@ -24,22 +24,28 @@ import {
   worst,
 } from "./outcome.js";
 import { scanOutcome } from "./scan-view.js";
-import { STATUSES } from "./schema.js";
-import { ALL_FORMATS, pageLink, replaceLink, reportLink } from "./vocabulary.js";
+import { KINDS, STATUSES } from "./schema.js";
+import { ALL_FORMATS, formatSpelled, pageLink, replaceLink, reportLink } from "./vocabulary.js";
 
 const PAGE_SIZE = 25;
 const [BUSY_POLL_MS, IDLE_POLL_MS] = [1000, 5000];
 
-/** The results that the filters asked for: the others' verdicts must not stand for them. */
-function chosenResults({ results }, filters) {
-  return results
-    .map((result, index) => ({ ...result, index }))
-    .filter(
-      (result) => [result.dtype, ""].includes(filters.dtype) && passesFilters(result, filters),
-    );
+/** The results of the entry and the formats that were asked for. */
+function resultsInScope({ results }, filters) {
+  const words = filters.q.split(/\s+/).map(formatSpelled);
+  const narrowed = (some, test) => (some.some(test) ? some.filter(test) : some);
+  return [
+    ({ approximation }) => approximation === filters.approximation,
+    ({ dtype }) => dtype === filters.dtype,
+    ({ dtype }) => words.includes(dtype),
+  ].reduce(
+    narrowed,
+    results.map((result, index) => ({ ...result, index })),
+  );
 }
 
-function outcomes(item, results, isAnswering) {
+/** A format has its worst result's verdict. Milder ones that the filters asked for follow it. */
+function outcomes(item, results, filters, isAnswering) {
   const byFormat = [...Map.groupBy(results, (result) => result.dtype)];
   const line = (formats, content) => h("div.chip", h("span.format", formats), content);
   if (item.status !== "done") {
@@ -48,7 +54,15 @@ function outcomes(item, results, isAnswering) {
     return line(byFormat.map(([dtype]) => dtype).join(", "), h("span.badge", status));
   }
   if (item.kind === "scan") return line(results[0]?.dtype, scanOutcome(item));
-  return byFormat.map(([dtype, own]) => line(dtype, outcome(combined(own))));
+  return byFormat.map(([dtype, own]) => {
+    const asked = own.filter((result) => passesFilters(result, filters));
+    const isHidden = asked.length > 0 && !passesFilters(combined(own), filters);
+    return [
+      line(dtype, outcome(combined(own))),
+      isHidden &&
+        line(`↳ ${count(asked.length)} of ${count(own.length)}`, outcome(combined(asked))),
+    ];
+  });
 }
 
 /** Why its verdict must not pass for its entry's. */
@@ -64,7 +78,7 @@ function row(item, filters, isAnswering, reload) {
     if (await confirmed("Delete this report?", message, "Delete"))
       await deleteReport(item.id).then(reload);
   };
-  const results = chosenResults(item, filters);
+  const results = resultsInScope(item, filters);
   const isPart = results.length < item.results.length;
   const details = [
     item.details,
@@ -75,14 +89,15 @@ function row(item, filters, isAnswering, reload) {
     dateStyle: "medium",
     timeStyle: "short",
   });
-  const href = reportLink(item.id, isPart ? worst(results)?.index : null);
+  const asked = results.filter((result) => passesFilters(result, filters));
+  const href = reportLink(item.id, asked.length < item.results.length ? worst(asked)?.index : null);
   return [
     [
       h("a", { href }, h("code", item.title), h("span.hint", caveat(item))),
       h("span.description", details.filter(Boolean).join("; ")),
       h("span.failure", item.error),
     ],
-    outcomes(item, results, isAnswering),
+    outcomes(item, results, filters, isAnswering),
     h("time.hint", { datetime: item.created_at }, when),
     isUnfinished(item)
       ? button("Cancel", cancel, { class: "quiet" })
@@ -113,6 +128,9 @@ export async function historyPage({ view, query, signal }) {
   const bar = filterBar(
     guarded(() => turnTo(0)),
     labelled("Search", textInput(search)),
+    query.has("approximation") &&
+      choiceFilter("Entry", "approximation", [query.get("approximation")], query),
+    choiceFilter("Kind", "kind", KINDS, query),
     choiceFilter("Format", "dtype", ALL_FORMATS, query),
     outcomeFilters(query),
     choiceFilter("Status", "status", STATUSES, query),
@@ -137,7 +155,8 @@ export async function historyPage({ view, query, signal }) {
   async function reload() {
     const filters = valuesOf(bar);
     const given = Object.entries(filters).filter(([, text]) => text);
-    const asked = listReports([...given, ["offset", offset], ["limit", PAGE_SIZE]]);
+    const paging = { offset, limit: PAGE_SIZE, any_result: true };
+    const asked = listReports({ ...Object.fromEntries(given), ...paging });
     latest = asked;
     const page = await asked;
     if (asked !== latest || signal.aborted) return;

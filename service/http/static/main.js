@@ -1,8 +1,9 @@
 // Starts the dashboard and routes `#/page/id?query` to a page.
 
-import { isSilence, NO_ANSWER, pause, storedToken, storeToken } from "./api.js";
+import { isSilence, NO_ANSWER, pause, renewToken, storedToken, storeToken } from "./api.js";
 import { cataloguePage } from "./catalogue-page.js";
-import { button, fill, h } from "./dom.js";
+import { comparePage } from "./compare-page.js";
+import { button, fill, guarded, h } from "./dom.js";
 import { entryPage } from "./entry-page.js";
 import { formPage } from "./form-page.js";
 import { historyPage } from "./history-page.js";
@@ -15,6 +16,7 @@ const RETRY_MS = 2000;
 // A page fills `view`. `signal` aborts when the user leaves it.
 const PAGES = new Map([
   ["catalogue", (visit) => (visit.id ? entryPage : cataloguePage)(visit)],
+  ["compare", comparePage],
   ["evaluate", formPage],
   ["scan", scanPage],
   ["history", historyPage],
@@ -96,7 +98,17 @@ function startTheme() {
 
 function startTokenButton() {
   const forget = document.getElementById("forget-token");
-  const update = () => (forget.hidden = !storedToken());
+  const wanted = document.getElementById("token-wanted");
+  const update = () => {
+    forget.hidden = !storedToken();
+    wanted.hidden ||= Boolean(storedToken());
+  };
+  wanted.querySelector("button").addEventListener(
+    "click",
+    guarded(() => renewToken(null)),
+  );
+  addEventListener("tokenwanted", () => (wanted.hidden = false));
+  addEventListener("storage", () => dispatchEvent(new Event("tokenchange"))); // from another tab
   forget.addEventListener("click", () => {
     storeToken(null);
     route();

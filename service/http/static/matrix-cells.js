@@ -1,7 +1,15 @@
 // What is known of each entry in each format, and the queue that fills cells in. Cells come from
 // the service's list alone. The queue outlives the page and a reload, so that filling goes on.
 
-import { answered, isSilence, isUnfinished, listAllReports, pause, submit } from "./api.js";
+import {
+  answered,
+  getCapabilities,
+  isSilence,
+  isUnfinished,
+  listAllReports,
+  pause,
+  submit,
+} from "./api.js";
 import { cancelJobs } from "./cancelling.js";
 import { guarded } from "./dom.js";
 import { combined } from "./outcome.js";
@@ -14,16 +22,34 @@ const JOBS_AT_ONCE = 3;
 const POLL_MS = 500;
 
 export const changes = new EventTarget();
-/** Cells that are not yet sent, and cells that this tab sent, with their jobs' ids. */
+/** Cells that are not yet sent, cells that this tab sent, with their jobs' ids, and the switch. */
 const queue = JSON.parse(sessionStorage.getItem(FILL_KEY)) ?? { waiting: [], sent: [] };
 const refusals = new Map();
 let states = new Map();
 let liveIds = [];
 let isAnswering = true;
+let hasGpu = false;
 let polling = null;
 let sending = null;
 
-const keyOf = ({ approximation, dtype }) => `${approximation} ${dtype}`;
+/** The GPU and the simulator run the same kernels, so either fills a cell of CUDA's functions. */
+const isCuda = (backend) => backend === "gpu" || backend === "simulator";
+const keyOf = ({ approximation, dtype, backend }) => `${approximation} ${dtype} ${isCuda(backend)}`;
+export const showsCuda = () => Boolean(queue.showsCuda);
+export const cudaBackend = () => (hasGpu ? "gpu" : "simulator");
+
+export function showCuda(isWanted) {
+  queue.showsCuda = isWanted;
+  announce();
+}
+
+export const cellOf = (entry, dtype) => ({
+  approximation: entry.id,
+  dtype,
+  backend: showsCuda() ? cudaBackend() : "cpu",
+  work: entry.work[dtype],
+});
+
 export const isLong = (cell) => cell.work > LONG_SWEEP;
 export const isSilent = () => !isAnswering;
 export const jobsLeft = () => queue.waiting.length + liveIds.length;
@@ -68,7 +94,8 @@ async function readCells() {
 
 async function send(cell) {
   try {
-    const { id } = await submit({ approximation: cell.approximation, dtype: cell.dtype });
+    const { work, ...request } = cell;
+    const { id } = await submit("evaluate", request);
     queue.sent.push({ ...cell, id });
     states.set(keyOf(cell), { id, status: "queued" });
   } catch (error) {
@@ -106,13 +133,12 @@ export function resumeFilling() {
 
 export async function loadCells() {
   refusals.clear();
-  await readCells();
+  [{ gpu: hasGpu }] = await Promise.all([getCapabilities(), readCells()]);
   startPolling();
 }
 
 export function enqueue(cells) {
-  for (const { approximation, dtype, work } of cells)
-    queue.waiting.push({ approximation, dtype, work });
+  queue.waiting.push(...cells);
   announce();
   startPolling();
 }
@@ -122,11 +148,7 @@ export async function stop() {
   announce();
   await Promise.allSettled([sending]);
   await readCells();
-  const own = queue.sent.map(({ id }) => id);
-  await cancelJobs(
-    own,
-    liveIds.filter((id) => !own.includes(id)),
-  );
+  await cancelJobs(liveIds);
   await readCells();
   announce();
 }

@@ -1,17 +1,23 @@
 // Entries by format, as a table of cells to read or to run, and the bar that stops them.
 
 import { isUnfinished, NO_ANSWER } from "./api.js";
-import { button, fill, h, table } from "./dom.js";
-import { canRun, enqueue, isLong, isSilent, jobsLeft, stateOf, stop } from "./matrix-cells.js";
+import { button, fill, h, table, toggles } from "./dom.js";
+import {
+  canRun,
+  cellOf,
+  cudaBackend,
+  enqueue,
+  isLong,
+  isSilent,
+  jobsLeft,
+  showCuda,
+  showsCuda,
+  stateOf,
+  stop,
+} from "./matrix-cells.js";
 import { compactCount, count, percent } from "./numbers.js";
 import { outcome } from "./outcome.js";
 import { entryCode, entryLink, FLOAT_FORMATS, INTEGER_FORMATS, reportLink } from "./vocabulary.js";
-
-export const cellOf = (entry, dtype) => ({
-  approximation: entry.id,
-  dtype,
-  work: entry.work[dtype],
-});
 
 function cellContent(cell, state) {
   if (state.verdict)
@@ -37,14 +43,14 @@ function cellContent(cell, state) {
 
 function cellView(entry, dtype) {
   if (!(dtype in entry.work)) return { element: h("td.absent", { title: "Does not apply" }, "–") };
-  const cell = cellOf(entry, dtype);
   const element = h("td", { class: entry.used_for?.includes(dtype) ? "used" : null });
   const failure = h("span.failure");
   let shown;
   // An unchanged cell is left alone, so that a click or the focus on it is not lost.
   const refresh = () => {
+    const cell = cellOf(entry, dtype);
     const state = stateOf(cell);
-    const now = JSON.stringify([state, isUnfinished(state) && isSilent()]);
+    const now = JSON.stringify([cell, state, isUnfinished(state) && isSilent()]);
     if (now === shown) return;
     shown = now;
     fill(element, cellContent(cell, state));
@@ -91,6 +97,16 @@ export function matrixView(entries, formats, { hasNames = true } = {}) {
   };
   const elements = [FLOAT_FORMATS, INTEGER_FORMATS].map(matrix);
   return { elements, refresh: () => views.forEach((view) => view.refresh?.()) };
+}
+
+/** Chooses whose `exp`, `tanh` and the like the cells are judged with. */
+export function functionsSwitch() {
+  const labels = ["Ideal functions", cudaBackend() === "gpu" ? "CUDA's" : "CUDA's, simulated"];
+  return h(
+    "div.segmented",
+    { role: "group", "aria-label": "Library functions" },
+    toggles(labels, (index) => showCuda(index === 1), Number(showsCuda())),
+  );
 }
 
 /** It stays at the foot of the window, in reach from any cell. */

@@ -122,7 +122,7 @@ export function pointSections(result) {
     ),
     folded(
       "Special inputs",
-      "Zeros, infinities and NaN. They are outside the verdict, unless parity is asked for.",
+      "Zeros, infinities and NaN. The verdict covers them where the summary or a witness says so.",
       result.specials,
     ),
   ];

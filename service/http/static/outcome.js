@@ -12,7 +12,7 @@ export const MEANINGS = {
   inconclusive: "No regression, but some inputs could not be judged.",
   no_worse: "It breaks the tolerance only where the baseline is about as bad.",
   likely_safe: "No violation in a sample of the inputs.",
-  safe: "Every requested input ran, and none breaks the tolerance.",
+  safe: "No requested input breaks the tolerance. Each was run, or proved not to.",
   critical: "An infinite or gross error on an everyday input.",
   major: "On an everyday input, it also breaks PyTorch's tolerance, where the format has one.",
   edge: "It would be critical or major, but only on very large or very small inputs.",
@@ -52,6 +52,7 @@ export function outcome(item, { isBrief = false } = {}) {
     "span.outcome",
     badge(item.verdict),
     severityTag(item.severity),
+    item.severity_at_worst && h("span.at-worst", "at worst ", severityTag(item.severity_at_worst)),
     isBrief ? warningCount(codes) : codes.map(warningTag),
   );
 }
@@ -61,7 +62,9 @@ const place = (names, name) => (name ? names.indexOf(name) : names.length);
 
 const worstFirst = (a, b) =>
   place(VERDICTS, a.verdict) - place(VERDICTS, b.verdict) ||
-  place(SEVERITIES, a.severity) - place(SEVERITIES, b.severity);
+  place(SEVERITIES, a.severity) - place(SEVERITIES, b.severity) ||
+  // Where none is known, it may be anything.
+  SEVERITIES.indexOf(a.severity_at_worst) - SEVERITIES.indexOf(b.severity_at_worst);
 
 export const worst = (items) => items.toSorted(worstFirst)[0];
 
@@ -76,7 +79,11 @@ export function outcomeCounts(items) {
   return h(
     "span.chips",
     [...groups].map((group) =>
-      h("span.chip", count(group.length), outcome({ ...group[0], warnings: [] })),
+      h(
+        "span.chip",
+        count(group.length),
+        outcome({ verdict: group[0].verdict, severity: group[0].severity }),
+      ),
     ),
     warned > 0 && h("span.chip", count(warned), h("span.warning", "⚠ with warnings")),
   );

@@ -15,7 +15,7 @@ const FEW_RANGES = 6;
 const [MAP_SLOTS, GIVEN_MAP_SLOTS] = [64, 8];
 const MEASURES = { max_ulp: "ULP", max_abs_error: "Absolute" };
 
-function rangeForm(result, axes) {
+function rangeForm(result, axes, isGiven) {
   const rows = axes.map(({ name }) => {
     const ends = (result.request.ranges?.[name] ?? []).map((end) => end !== null && exact(end));
     return rangeRow(name, h("code", name), (end) => ({ value: ends[end] }));
@@ -26,10 +26,13 @@ function rangeForm(result, axes) {
     const ranges = axes.map(({ name }, index) => [name, read(rows[index])]);
     return run(onRanges(result, Object.fromEntries(ranges)));
   });
-  return h("form.actions.small", { onsubmit }, rows, h("button", "Run on this range"));
+  const label = isGiven ? "Sweep this range in place of the points" : "Run on this range";
+  return h("form.actions.small", { onsubmit }, rows, h("button", label));
 }
 
-function rerunOnSelection(result, axes) {
+/** None for given points, since a range of inputs would be another question. */
+function rerunOnSelection(result, axes, isGiven) {
+  if (isGiven) return null;
   return guarded(({ x, y }) => {
     const ranges = axes.map((axis, index) => [axis.name, axis.rangeBetween([x, y][index])]);
     if (ranges.some(([, ends]) => !ends)) throw new Error("No input was judged there.");
@@ -43,7 +46,7 @@ function curveSection(result, isGiven, signal) {
   const { element, redraw } = plot({
     label: "Worst error against input",
     figure: (colours, width) => errorCurve(result, axes[0], { measure, isGiven }, colours, width),
-    onSelect: rerunOnSelection(result, axes),
+    onSelect: rerunOnSelection(result, axes, isGiven),
     signal,
   });
   const measures = toggles(Object.values(MEASURES), (index) => {
@@ -53,14 +56,14 @@ function curveSection(result, isGiven, signal) {
   const hint = [
     "The worst error in each slice, blank where nothing was judged. The axis is even in representable values. ",
     toNumber(result.tolerance.atol) > 0 && "An error under atol passes, however many ULP it is. ",
-    h("span.with-mouse", "Drag across the plot to run again on that range."),
+    !isGiven && h("span.with-mouse", "Drag across the plot to run again on that range."),
   ];
   return section(
     "Error against input",
     hint,
     h("div.title", outcome(result), h("div.segmented", measures)),
     element,
-    rangeForm(result, axes),
+    rangeForm(result, axes, isGiven),
   );
 }
 
@@ -74,15 +77,21 @@ function heatMapSection(result, isGiven, signal) {
     return h(
       "div",
       h("h3", role),
-      plot({ label, figure, onSelect: rerunOnSelection(result, axes), signal }).element,
+      plot({ label, figure, onSelect: rerunOnSelection(result, axes, isGiven), signal }).element,
     );
   };
   const hint = [
     "The worst finite error in each box, over any further variables. A blank box had no input. ",
-    h("span.with-mouse", "Drag a box to run again on it."),
+    !isGiven && h("span.with-mouse", "Drag a box to run again on it."),
   ];
   const maps = h("div.columns", map("candidate"), result.baseline && map("baseline"));
-  return section("Error against inputs", hint, outcome(result), maps, rangeForm(result, axes));
+  return section(
+    "Error against inputs",
+    hint,
+    outcome(result),
+    maps,
+    rangeForm(result, axes, isGiven),
+  );
 }
 
 /** `isGiven` says that the inputs are given points. */
@@ -116,11 +125,12 @@ function rangeList(result, ranges) {
   ];
 }
 
-export function rangeSections(result) {
+export function rangeSections(result, isGiven) {
   const [name] = result.profile.variables;
+  const action = isGiven ? "sweep it in place of the points" : "run again on it";
   const list = (title, hint, ranges) =>
     ranges.length > 0 &&
-    section(title, `${hint} Press one to run again on it.`, rangeList(result, ranges));
+    section(title, `${hint} Press one to ${action}.`, rangeList(result, ranges));
   return [
     list("Safe ranges", `The longest runs of ${name} with no violation.`, result.safe_ranges),
     list(

@@ -2,23 +2,25 @@
 
 import { answered, getReport, isUnfinished, NO_ANSWER, pause } from "./api.js";
 import { cancelJobs } from "./cancelling.js";
+import { comparisonTitle, comparisonView, programListings } from "./comparison-view.js";
 import { curlCommand } from "./curl.js";
 import { showText } from "./dialogs.js";
 import { button, facts, fill, h } from "./dom.js";
-import { uploadedVariables } from "./draft.js";
 import { downloadLink, pressExport, textLink } from "./export-links.js";
 import { percent, toJson } from "./numbers.js";
-import { editRequest, rerun } from "./requests.js";
+import { editComparison, editRequest, replayable, rerun } from "./requests.js";
 import { resultsView } from "./results-picker.js";
 import { scanView } from "./scan-view.js";
 import { SELECTING_FIELDS } from "./schema.js";
 import { LANGUAGES, prose, replaceLink, reportLink, splitSide } from "./vocabulary.js";
 
 const isScan = (report) => report.kind === "scan";
+const isComparison = (report) => report.kind === "comparison";
 
 function titleOf(report) {
   const { model, approximation, candidate } = report.request;
   if (isScan(report)) return model;
+  if (isComparison(report)) return comparisonTitle(report.request);
   if (approximation) return [approximation].flat().join(", ");
   if (!candidate) return "FPCore";
   const { language, text, options } = splitSide(candidate);
@@ -26,12 +28,9 @@ function titleOf(report) {
   return options.launch?.kernel ?? `${LANGUAGES[language].label} source`;
 }
 
-function asCurl({ request }) {
-  const uploaded = uploadedVariables(request);
-  const listed = Object.entries(request.points ?? {}).filter(([name]) => !uploaded.includes(name));
-  const points = listed.length ? Object.fromEntries(listed) : undefined;
-  const tensors = uploaded.map((name) => [name, { name: `FILE_OF_${name}` }]);
-  showText("As curl", curlCommand({ ...request, points }, tensors));
+function asCurl(report) {
+  const route = isComparison(report) ? "compare" : "evaluate";
+  showText("As curl", curlCommand(route, ...replayable(report)));
 }
 
 function heading(report) {
@@ -55,7 +54,10 @@ function heading(report) {
   );
 }
 
-const requestListing = (report) => h("pre.listing", toJson(report.request, 2).slice(0, 4000));
+const requestListing = (report) =>
+  isComparison(report)
+    ? programListings(report)
+    : h("pre.listing", toJson(report.request, 2).slice(0, 4000));
 
 /** Shows progress until the job is over or `signal` aborts, and returns the report's last state. */
 async function watch(view, report, signal) {
@@ -87,12 +89,13 @@ async function watch(view, report, signal) {
 
 function withoutVerdict(report) {
   const ending = report.status === "failed" ? "failed" : "was cancelled";
-  const again = isScan(report)
-    ? h("a.button", { href: "#/scan" }, "Scan again")
-    : [
-        button("Run again", () => rerun(report.request), { class: "primary" }),
-        button("Edit", () => editRequest(report.request)),
-      ];
+  const again = {
+    scan: h("a.button", { href: "#/scan" }, "Scan again"),
+    comparison: button("Edit and rerun", () => editComparison(report), { class: "primary" }),
+  }[report.kind] ?? [
+    button("Run again", () => rerun(report.request, report), { class: "primary" }),
+    button("Edit", () => editRequest(report.request, report)),
+  ];
   return h(
     "section.card.page",
     h("h2", `The job ${ending}, so there is no verdict`),
@@ -120,7 +123,9 @@ export async function reportPage({ view, id, query, signal }) {
   if (isUnfinished(report)) report = await watch(view, report, signal);
   if (signal.aborted) return;
   if (report.status !== "done") return fill(view, heading(report), withoutVerdict(report));
-  const body = isScan(report) ? scanView(report) : resultsView(report, query.get("result"), signal);
+  const body =
+    { scan: scanView, comparison: comparisonView }[report.kind]?.(report, signal) ??
+    resultsView(report, query.get("result"), signal);
   fill(view, heading(report), body, footer(report));
   if (query.has("export")) {
     replaceLink(reportLink(id, query.get("result")));

@@ -17,7 +17,7 @@ import {
   withEntryName,
 } from "./requests.js";
 import { requestFacts, source } from "./source-view.js";
-import { figures, verdictCard } from "./verdict-view.js";
+import { figures, simulatedTag, verdictCard } from "./verdict-view.js";
 import {
   asImplementation,
   entryCode,
@@ -37,7 +37,7 @@ function headCard(result) {
     approximation
       ? h("a", { href: entryLink(approximation) }, entryCode(approximation))
       : name && h("code", name),
-    result.simulated && h("span.tag", "simulated from PTX"),
+    simulatedTag(result),
   ];
   return verdictCard(
     result,
@@ -49,7 +49,7 @@ function headCard(result) {
 function figuresCard(result) {
   const { candidate, baseline } = result;
   const isWhole = result.exhaustive && !result.stopped_early;
-  const coverage = result.stopped_early ? "until it stopped" : isWhole ? "all run" : "sampled";
+  const coverage = result.stopped_early ? "until it stopped" : isWhole ? "all judged" : "sampled";
   const unlessNone = (number) => number > 0 && count(number);
   const worstError = (isWhole ? "" : "≥ ") + errorSize(candidate.max_ulp);
   const presets = Object.entries(result.verdicts).map(([preset, each]) =>
@@ -92,14 +92,16 @@ function requestCard(report, index) {
   });
   const kernel = { id: report.id, suffix: `/kernel?result=${index}`, result: index };
   const findRepairs = () =>
-    rerun(withEntryName({ ...requestOf(report, result), repair: true }, result));
+    rerun(withEntryName({ ...requestOf(report, result), repair: true }, result), report);
   return section(
     "What was judged",
     null,
     facts(judged),
     h(
       "div.actions.small",
-      button("Edit and rerun", () => editRequest(editableRequest(report, result))),
+      button("Edit and rerun", async () =>
+        editRequest(await editableRequest(report, result), report),
+      ),
       isFormula(result) && textLink("CUDA kernel", kernel, "candidate.cu"),
       canBeRepaired(result) &&
         !report.request.repair &&
@@ -132,12 +134,16 @@ function repairsSection(report, result) {
       ),
       h(
         "div.actions.small",
-        button("Run it", () => rerun(request()), { class: "primary" }),
-        button("Edit", () => editRequest(request())),
+        button("Run it", () => rerun(request(), report), { class: "primary" }),
+        button("Edit", () => editRequest(request(), report)),
       ),
     );
   };
-  const hint = "Each passed the same sweep. The best verdict comes first, then the cheapest.";
+  const hint = [
+    "Each was judged on the same inputs. The best verdict comes first, then the cheapest.",
+    result.repairs.some(({ verdict }) => verdict === "unsafe") &&
+      " One that is still unsafe only clears the gate that was asked for.",
+  ];
   return section("Repairs", hint, h("ol.items", result.repairs.map(item)));
 }
 
@@ -153,7 +159,7 @@ export function resultView(report, index, signal) {
     repairsSection(report, result),
     profileSection(result, Boolean(report.request.points), signal),
     familiesSection(result, signal),
-    rangeSections(result),
+    rangeSections(result, Boolean(report.request.points)),
     witnessSection(report, index),
     measuresSections(result, signal),
     pointSections(result),

@@ -1,6 +1,6 @@
 // The form that scans a whole model.
 
-import { getCapabilities, submitScan } from "./api.js";
+import { getCapabilities, submit } from "./api.js";
 import { fill, h, labelled, select } from "./dom.js";
 import { clearProblem, showProblem } from "./form-problem.js";
 import { openReport } from "./requests.js";
@@ -12,14 +12,19 @@ function field(title, hint, control) {
 
 function scanForm() {
   const file = (name, accept) => h("input", { type: "file", name, accept, required: true });
-  const weights = h("input", { type: "file", multiple: true });
+  const weights = h("input", { type: "file", name: "data", multiple: true });
   const start = h("button.primary", "Scan");
   const onsubmit = async (event) => {
     event.preventDefault();
     clearProblem(form);
     Object.assign(start, { disabled: true, textContent: "Uploading…" });
-    const parts = [...new FormData(form), ...[...weights.files].map((each) => [each.name, each])];
-    await submitScan(parts).then(openReport, (error) => showProblem(form, error));
+    const uploads = [...new FormData(form)]
+      .filter(([, file]) => file.name)
+      .map(([part, file]) => ({ part, file, field: part }));
+    await submit("scan", null, uploads, { dtype: form.elements.dtype.value }).then(
+      openReport,
+      (error) => showProblem(form, error),
+    );
     Object.assign(start, { disabled: false, textContent: "Scan" });
   };
   const form = h(

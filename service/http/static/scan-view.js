@@ -9,15 +9,10 @@ import { figures, verdictCard } from "./verdict-view.js";
 import { entryCode, entryLink, prose } from "./vocabulary.js";
 
 const NODES_SHOWN = 8;
-const MODEL_MEANINGS = {
-  critical: "The model's outputs are off by more than 10%.",
-  major: "The model's outputs are off by more than 1%, or 5% in bf16.",
-  minor: "Something overflows or is lost, but the output error is within its limit.",
-};
 
-const BY_ELEMENT = "Graded by the worse of the output error and the error by element.";
-
-const modelSeverity = ({ severity }) => severityTag(severity, MODEL_MEANINGS[severity]);
+/** A listing, and a scan of an earlier release, do not say what their severities mean. */
+const modelSeverity = ({ severity, severity_meanings: meanings }) =>
+  severityTag(severity, meanings?.[severity] ?? null);
 
 export const scanOutcome = (scan) =>
   h("span.outcome", scan.verdict && badge(scan.verdict), modelSeverity(scan));
@@ -38,12 +33,13 @@ function nodeList(nodes) {
 
 const errorText = (error) => (error === null ? "–" : short(error, 3));
 
-function findingsSection({ findings, complete, element_error: byElement }) {
+function findingsSection(scan) {
+  const { findings, complete } = scan;
   const item = (finding) => {
-    const { cause, output_error: error, request } = finding;
-    // Beside masks or indices a finding is graded by element, and its summary has that figure.
-    const isByNorm = byElement == null;
-    const tag = isByNorm ? modelSeverity(finding) : severityTag(finding.severity, BY_ELEMENT);
+    const { severity, cause, output_error: error, request } = finding;
+    // Otherwise a finding is graded by element, row or column, and its summary has that figure.
+    const isByNorm = scan.element_error == null && scan.ruined_error == null;
+    const tag = modelSeverity({ ...scan, severity });
     const alone =
       isByNorm &&
       error !== null &&
@@ -71,18 +67,15 @@ function findingsSection({ findings, complete, element_error: byElement }) {
 }
 
 function fixSection(scan) {
-  const { id, request, findings, keep_fp32: kept, write_error: failure } = scan;
-  if (!kept.length && !findings.length) return null;
+  const { id, request, keep_fp32: kept, write_error: failure } = scan;
   const name = `${request.model.replace(/\.onnx$/i, "")}.${request.dtype}.onnx`;
   const hint = kept.length
     ? `With ${counted(kept.length, "node")} kept in fp32, the output error is ${errorText(scan.output_error_kept)}.`
     : "No node is kept in fp32.";
+  const label = `Download the ${kept.length ? "fixed" : request.dtype} model`;
   const download = failure
     ? h("p.problem", "There is no model to download: ", prose(failure))
-    : h(
-        "div.actions.small",
-        downloadLink("Download the fixed model", { id, suffix: "/model" }, name),
-      );
+    : h("div.actions.small", downloadLink(label, { id, suffix: "/model" }, name));
   return section("Keep in fp32", hint, nodeList(kept), download);
 }
 
@@ -132,11 +125,12 @@ export function scanView(scan) {
   const totals = figures([
     [scan.complete ? "output error" : "error of what was run", errorText(scan.output_error)],
     ["error by element", scan.element_error != null && errorText(scan.element_error)],
+    ["worst ruined row or column", scan.ruined_error != null && errorText(scan.ruined_error)],
     ["findings", count(scan.findings.length)],
     ["nodes to keep in fp32", count(scan.keep_fp32.length)],
     ["output error with them kept", scan.keep_fp32.length > 0 && errorText(scan.output_error_kept)],
   ]);
-  const assumed = !scan.summary.includes(scan.arithmetic) && h("p.hint", prose(scan.arithmetic));
+  const assumed = h("p.hint", prose(scan.arithmetic));
   return [
     verdictCard(scan, [scanOutcome(scan), h("strong", subject)], assumed),
     totals,

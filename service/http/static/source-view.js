@@ -15,7 +15,7 @@ function formulaListing(text, [witness]) {
   return h("pre.source", parts[0], mark, parts[1]);
 }
 
-function codeListing(text, witnesses) {
+export function codeListing(text, witnesses) {
   const lines = text.trimEnd().split(/\r?\n/);
   const blamed = witnesses.map(({ line }) => line).filter(Boolean);
   const isShown = (number) => [1, ...blamed].some((line) => Math.abs(line - number) < LINES_AROUND);
@@ -35,7 +35,8 @@ function codeListing(text, witnesses) {
 }
 
 function optionTag([option, value]) {
-  const text = typeof value === "string" ? value : toJson(value);
+  const text =
+    typeof value === "string" ? value : toJson(option === "headers" ? Object.keys(value) : value);
   return h("span.tag", value === true ? option : `${option} ${text}`);
 }
 

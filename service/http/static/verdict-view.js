@@ -1,39 +1,35 @@
 // The head of a result or a scan: its verdict, summary and warnings, and its main figures.
 
 import { h } from "./dom.js";
-import { MEANINGS, warningTag } from "./outcome.js";
+import { warningTag } from "./outcome.js";
 import { prose } from "./vocabulary.js";
 
-const sentencesOf = (text) =>
-  text
-    .trim()
-    .split(/(?<=\.)\s+(?=[A-Z`\d])/)
-    .filter(Boolean);
+// These have places of their own.
+const SHOWN_APART = ["headline", "warning", "family"];
 
 /** The severity that starts a headline has its own tag beside the verdict. */
 const withoutSeverity = (headline, severity) =>
   headline.replace(new RegExp(`^${severity}: (.)`), (whole, first) => first.toUpperCase());
 
+export const simulatedTag = ({ simulated, arch }) =>
+  simulated && h("span.tag", arch ? `simulated as ${arch}` : "simulated from PTX");
+
+/** A scan, a comparison and a result of an earlier release have no statements, only a summary. */
 export function verdictCard(item, title, ...notes) {
-  const { verdict, severity, headline, summary, warnings = [], families = [] } = item;
-  // The summary repeats these, which have places of their own.
-  const apart = [
-    headline,
-    ...warnings.map(({ message }) => message),
-    ...families.map((family) => family.summary),
-  ].filter(Boolean);
-  const sentences = sentencesOf(apart.reduce((rest, text) => rest.replace(text, ""), summary));
-  const lead = headline || sentences.shift() || MEANINGS[verdict];
+  const { verdict, severity, headline, summary, warnings = [], statements = [] } = item;
+  const listed = statements.filter(({ kind }) => !SHOWN_APART.includes(kind));
   return h(
     "section.card.verdict",
     { class: verdict, "aria-label": "Verdict" },
     h("div.headline", title),
-    h("p.lead", prose(withoutSeverity(lead, severity))),
+    headline && h("p.lead", prose(withoutSeverity(headline, severity))),
     warnings.map(({ code, message }) => h("p.caution", warningTag(code), " ", prose(message))),
-    h(
-      "ul.sentences",
-      sentences.map((sentence) => h("li", prose(sentence))),
-    ),
+    statements.length
+      ? h(
+          "ul.sentences",
+          listed.map(({ text }) => h("li", prose(text))),
+        )
+      : h("p.summary", prose(summary)),
     notes,
   );
 }

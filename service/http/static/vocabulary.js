@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { interval, short, toNumber } from "./numbers.js";
-import { FORMATS } from "./schema.js";
+import { FORMATS, SPELLINGS } from "./schema.js";
 
 const narrowLast = (name) => Math.min(FORMATS[name].bits, 16);
 const formatNames = Object.keys(FORMATS);
@@ -12,13 +12,21 @@ export const FLOAT_FORMATS = formatNames
 export const INTEGER_FORMATS = formatNames.filter((name) => !FORMATS[name].precision);
 export const ALL_FORMATS = [...FLOAT_FORMATS, ...INTEGER_FORMATS];
 
+/** The format that a word spells, as `float16` and `torch.half` do, if any. */
+export function formatSpelled(word) {
+  const name = word.toLowerCase().split(".").at(-1).replaceAll(/[-_]/g, "");
+  return Object.hasOwn(SPELLINGS, name) ? SPELLINGS[name] : null;
+}
+
 export const ROLES = ["candidate", "baseline"];
+/** They come with a file that the command line sent. The form has no box for them, and keeps them. */
+export const FILE_FIELDS = ["headers", "include", "path"];
 /** What a side can be written in, and the fields that go with each. */
 export const LANGUAGES = {
   formula: { label: "a formula", extras: [] },
-  cuda: { label: "CUDA", extras: ["launch", "flags"] },
-  ptx: { label: "PTX", extras: ["launch"] },
-  c: { label: "C", extras: ["flags"] },
+  cuda: { label: "CUDA", extras: ["launch", "flags", "multiple_of", ...FILE_FIELDS] },
+  ptx: { label: "PTX", extras: ["launch", "multiple_of"] },
+  c: { label: "C", extras: ["flags", "multiple_of"] },
 };
 
 /** A request's candidate or baseline, always as an object. */

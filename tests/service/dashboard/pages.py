@@ -42,7 +42,7 @@ def copied_request(page):
 
 def next_report(page, api, action):
     """The report that an action starts, once the page shows it."""
-    with page.expect_response(re.compile(r"/(evaluate|scan)\?")) as reply:
+    with page.expect_response(re.compile(r"/(evaluate|compare|scan)\?")) as reply:
         action()
     started = reply.value.headers["location"].removeprefix("/reports/")
     expect(page.locator(f".title a[href*='{started}']").first).to_be_attached()
@@ -61,8 +61,8 @@ class MockJobs:
         self.items, self.is_down = [], False
         page.route(re.compile(r"/(reports|evaluate)[/?](?!.*#)"), self._answer)
 
-    def add(self, approximation, dtype, status="queued", **fields):
-        result = {"approximation": approximation, "dtype": dtype, "length": None, "verdict": None}
+    def add(self, approximation, dtype, status="queued", backend="cpu", **fields):
+        result = {"approximation": approximation, "dtype": dtype, "backend": backend}
         item = {
             "id": f"job{len(self.items)}",
             "kind": "evaluation",

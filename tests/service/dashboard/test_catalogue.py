@@ -4,7 +4,8 @@ import re
 
 from playwright.sync_api import expect
 
-from tests.service.dashboard.pages import copied_request, fits_a_phone, press, region
+from tests.service.dashboard.pages import box, copied_request, fits_a_phone, press, region
+from tests.service.harness import ENDLESS
 
 EMPTY = ["▸ 63K", "◷ 4.3B"]
 
@@ -50,6 +51,7 @@ def test_search_takes_what_people_type_and_back_keeps_the_place(page):
         ("Root-of-square", "sample.root_of_square"),
         ("rewrite_division", "sample.halve"),
         ("sample halve fp16", "sample.halve"),
+        ("sample halve torch.Float16", "sample.halve"),
     ):
         search.fill(typed)
         expect(names).to_have_text([found])
@@ -128,3 +130,53 @@ def test_a_cell_follows_its_job_through_failure_deletion_and_silence(page, jobs,
     jobs.is_down = False
     expect(cells).to_have_text(["✓safe⚠ 1", EMPTY[1]])
     expect(page.get_by_text("out of memory")).to_be_hidden()
+
+
+def test_cudas_functions_have_cells_of_their_own(page, api):
+    api.report({"approximation": "sample.halve", "dtype": "fp16", "backend": "cpu"})
+    page.visit("#/catalogue/sample.halve")
+    cell = page.locator(".matrix td").first
+    expect(cell).to_have_text("✓safe")
+    press(page, re.compile("CUDA's"))
+    expect(cell).to_have_text(EMPTY[0])
+    cell.get_by_role("button").click()
+    expect(cell).to_have_text("✓safe")
+    cuda, ideal = api.get("/reports").json()["items"]
+    assert cuda["results"][0]["backend"] in ("simulator", "gpu")
+    page.visit("#/catalogue?search=sample.halve")
+    expect(cell.get_by_role("link")).to_have_attribute("href", re.compile(cuda["id"]))
+    press(page, "Ideal functions")
+    expect(cell.get_by_role("link")).to_have_attribute("href", re.compile(ideal["id"]))
+
+
+def test_an_open_page_shows_a_verdict_beside_the_formulas_that_it_is_of(page, api):
+    page.visit("#/catalogue/sample.halve")
+    formulas, file = region(page, "Formulas").locator("pre"), api.catalogue / "catalogue.toml"
+    expect(formulas).to_have_text(["x*0.5", "x/2"])
+    original = file.read_text()
+    try:
+        file.write_text(original.replace('"x*0.5"', '"x*0.25"'))
+        page.get_by_role("button", name="Run sample.halve in fp16").click()
+        expect(page.locator(".matrix td").first).to_contain_text("unsafe")
+        assert formulas.all_text_contents() == ["x*0.25", "x/2"]
+    finally:
+        file.write_text(original)
+
+
+def test_stop_asks_nothing_about_a_job_that_this_browser_asked_for_twice(page, api):
+    holder = api.queue(ENDLESS)  # keeps the next long job in the queue
+    for _ in range(2):
+        page.visit("#/catalogue/sample.halve")
+        press(page, "Open in the form")
+        box(page, "dtype.fp32").check()
+        press(page, "Evaluate")
+        expect(page.get_by_text("Queued")).to_be_visible()
+    page.visit("#/catalogue")
+    press(page, "Stop")
+    expect(page.get_by_role("button", name="Stop")).to_be_hidden()
+    statuses = [item["status"] for item in api.get("/reports").json()["items"]]
+    assert statuses == ["cancelled", "running"]
+
+    page.visit(f"#/reports/{holder}")
+    press(page, "Cancel")
+    expect(page.get_by_role("dialog")).to_contain_text("someone else")

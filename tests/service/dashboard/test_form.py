@@ -1,6 +1,7 @@
 """The form: what it sends, what it keeps, and where it shows a fault."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -68,14 +69,14 @@ def test_a_rewrite_goes_from_the_form_to_a_report_and_back_whole(page, api):
 
     press(page, "Edit and rerun")
     expect(box(page, "baseline")).to_have_value("x/2")
-    assert copied_request(page) == sent | {"baseline": "x/2"}
+    assert copied_request(page) == sent
 
 
 def test_each_fault_is_shown_at_its_own_control(page, refusals):
     refusals.add(422)
     formula = "t = 2*x\n1 + tnah(t)"
     edit(page, {"candidate": "x + y", "baseline": formula, "ranges": {"x": [1, 2], "y": [2, 1]}})
-    refused_at(page, "ranges.1.0", "ranges.y: the range runs backwards")
+    refused_at(page, "ranges.1.0", "Ranges, y: the range runs backwards")
     box(page, "ranges.1.1").fill("three")
     refused_at(page, "ranges.1.1", "three")
     box(page, "ranges.1.1").fill("3")
@@ -84,15 +85,15 @@ def test_each_fault_is_shown_at_its_own_control(page, refusals):
     refused_at(page, "tolerance.atol", "not negative")
     box(page, "tolerance").select_option("")
 
-    refused_at(page, "baseline", "baseline, line 2, column 5")
+    refused_at(page, "baseline", "Baseline, line 2, column 5")
     expect(page.get_by_role("alert").locator("mark")).to_have_text("tnah")
     assert box(page, "baseline").evaluate("box => box.selectionStart") == formula.index("tnah")
     box(page, "baseline").fill("mean(x) + y")
-    refused_at(page, "length", "needs a row")
+    refused_at(page, "length", re.compile("^Row length: .*needs a row.*“Row length”"))
     box(page, "other").fill('{"baseline": "x"}')
     refused_at(page, "other", "baseline is also set in its own box")
     box(page, "other").fill('{"points": {"x": ["one"]}}')
-    refused_at(page, "other", "points.x")
+    refused_at(page, "other", "Other fields, points.x")
 
     edit(page, {"approximation": "sample.*", "candidate": {"ftz": True}})
     refused_at(page, "candidate", "these options are for: ftz")
@@ -143,6 +144,8 @@ def test_editing_a_request_loses_no_field(page):
         "length": {"x": 4, "y": 4},
         "samples": 100,
         "parity": True,
+        "backend": "simulator",
+        "arch": "sm_80",
         "points": {"x": [1, "inf"]},
         "fail_on": ["major"],
     }
@@ -158,7 +161,7 @@ def test_a_copied_command_runs_however_many_points_it_has(page):
     assert run_in_shell(command)["results"][0]["inputs"] == 9000
 
 
-def test_a_tensor_file_is_uploaded_and_asked_for_again(page, api, tmp_path):
+def test_a_tensor_file_is_kept_until_a_reload(page, api, tmp_path):
     np.savez(tmp_path / "batch.npz", small=np.float16([1, 2]), large=np.float16([1, 300, 400]))
     edit(page, {"candidate": "sqrt(x*x)"})
     press(page, "Add a tensor file")
@@ -170,8 +173,78 @@ def test_a_tensor_file_is_uploaded_and_asked_for_again(page, api, tmp_path):
     assert report["results"][0]["candidate"]["overflow"] == 2  # 300² and 400² are past 65504
     assert run_in_shell(f"cd '{tmp_path}'\n{command}")["id"] == report["id"]
 
+    assert report["request"]["origins"] == {"x": "batch.npz:large"}
+
+    repaired = next_report(page, api, lambda: press(page, "Find repairs"))
+    assert (repaired["results"][0]["inputs"], repaired["request"]["repair"]) == (3, True)
     press(page, "Edit and rerun")
+    box(page, "candidate").fill("abs(x)")
+    assert next_report(page, api, lambda: press(page, "Evaluate"))["results"][0]["inputs"] == 3
+    page.reload()
+    press(page, "Edit and rerun")
+    expect(page.get_by_label("Tensor name")).to_have_value("large")
     refused_at(page, "points.0.file", "choose this variable's file")
+
+
+def test_a_tensor_file_can_be_removed_or_saved_again(page, api, tmp_path):
+    edit(page, {"candidate": "y*y"})
+    for row, name in enumerate("xy"):
+        np.save(tmp_path / f"{name}.npy", np.float16([1, 2]))
+        press(page, "Add a tensor file")
+        page.keyboard.type(name)
+        box(page, f"points.{row}.file").set_input_files(tmp_path / f"{name}.npy")
+    page.locator(".tensor").first.get_by_role("button", name="Remove").click()
+    expect(page.locator(".tensor").get_by_label("Variable")).to_have_value("y")
+    assert next_report(page, api, lambda: press(page, "Evaluate"))["results"][0]["inputs"] == 2
+
+    np.save(tmp_path / "y.npy", np.float16([1, 2, 3]))
+    os.utime(tmp_path / "y.npy", (0, 1e9))
+    page.go_back()
+    refused_at(page, "points.0.file", "Tensors, y: y.npy has changed on disk")
+    page.get_by_label("Tensor file").set_input_files(tmp_path / "y.npy")
+    assert next_report(page, api, lambda: press(page, "Evaluate"))["results"][0]["inputs"] == 3
+
+
+def test_an_entry_that_is_rerun_in_another_format_fills_its_cell(page, api, open_report):
+    open_report({"approximation": "migraphx.gelu_erf", "dtype": "fp8e5m2"})
+    press(page, "Edit and rerun")
+    expect(box(page, "baseline")).not_to_be_empty()
+    box(page, "dtype.fp8e5m2").uncheck()
+    box(page, "dtype.fp8e4m3fn").check()
+    report = next_report(page, api, lambda: press(page, "Evaluate"))
+    assert report["request"] == {"approximation": ["migraphx.gelu_erf"], "dtype": ["fp8e4m3fn"]}
+    expect(page.get_by_role("heading", level=1)).to_have_text("migraphx.gelu_erf")
+    page.visit("#/catalogue/migraphx.gelu_erf")
+    expect(page.locator(".matrix .badge")).to_have_count(2)
+
+
+def test_an_entry_supplies_the_formula_that_depends_on_the_format(page, open_report):
+    open_report({"approximation": "migraphx.mean", "dtype": "fp16", "length": 8, "samples": 64})
+    press(page, "Edit and rerun")
+    assert "candidate" not in copied_request(page)
+
+
+RMS_NORM = """__global__ void norm(float* out, const float* x, int cols) {
+  x += blockIdx.x * cols;
+  float sum = 0;
+  for (int i = 0; i < cols; i++) sum += x[i] * x[i];
+  for (int i = 0; i < cols; i++) out[blockIdx.x * cols + i] = x[i] * rsqrtf(sum / cols + 1e-6f);
+}"""
+
+
+def test_a_kernels_launch_and_variables_are_refused_at_their_own_boxes(page, api, refusals):
+    refusals.add(422)
+    launch = {"block": 1, "args": {"out": "result", "cols": "n"}}
+    request = {"reference": "x*rsqrt(mean(x*x) + eps)", "dtype": "fp32", "length": 4}
+    edit(page, request | {"candidate": {"cuda": RMS_NORM, "launch": launch}})
+    refused_at(page, "reference", re.compile("^Reference.*eps"))
+    expect(page.get_by_role("button", name="Run anyway")).to_have_count(0)
+
+    box(page, "reference").fill("x*rsqrt(mean(x*x) + 1e-6)")
+    for mistake, words in (({"args": {"out": "result"}}, "cols"), ({"block": 5000}, "5000")):
+        box(page, "candidate.launch").fill(json.dumps(launch | mistake))
+        refused_at(page, "candidate.launch", re.compile(f"^Launch.*{words}"))
+    assert api.get("/reports").json()["total"] == 0
 
 
 def test_a_kernel_is_judged_and_its_blamed_line_marked(page, api):

@@ -1,5 +1,6 @@
 """Reading a report, and running again from it."""
 
+import codecs
 import re
 
 import pytest
@@ -123,6 +124,51 @@ def test_a_curve_is_drawn_only_where_inputs_were_judged(page, open_report):
     first, middle, last = dots["x"]
     assert dots["mode"] == "markers"
     assert abs((middle - first) - (last - middle)) <= 1
+
+
+def test_given_points_are_never_silently_swapped_for_a_range(page, open_report, api):
+    open_report(ROOT_OF_SQUARE | {"points": {"x": [1, 2, 4]}})
+    plot = curve_of(page).locator(".js-plotly-plot")
+    assert plot.evaluate("plot => plot.layout.dragmode") is False
+    page.get_by_label("x from").fill("1")
+    page.get_by_label("x to").fill("2")
+    swept = next_report(page, api, lambda: press(page, "Sweep this range in place of the points"))
+    assert swept["results"][0]["inputs"] == 1025
+
+
+def test_the_absolute_view_marks_each_witness_at_its_error(page, open_report):
+    open_report({"reference": "x", "candidate": "x + 1", "dtype": "fp16", "ranges": {"x": [1, 2]}})
+    expect(curve_of(page).locator(".textpoint")).to_have_count(1)
+    press(page, "Absolute")
+    expect(curve_of(page).locator(".ytitle")).to_have_text("worst absolute error")
+    assert traces(curve_of(page))["critical witness"]["y"] == [pytest.approx(1, abs=0.002)]
+
+
+def test_the_verdict_is_told_from_its_statements_and_fields(page, open_report):
+    def alter(report):
+        kinds = {"headline": "Open.", "verdict": "One. Two.", "family": "Apart.", "note": "Last."}
+        report["results"][0] |= {
+            "verdict": "inconclusive",
+            "severity": None,
+            "severity_at_worst": "edge",
+            "headline": "Open.",
+            "summary": "Never read.",
+            "statements": [{"kind": kind, "text": text} for kind, text in kinds.items()],
+            "simulated": True,
+            "arch": "sm_80",
+        }
+
+    open_report(ROOT_OF_SQUARE, alter)
+    expect(page.locator(".sentences li")).to_have_text(["One. Two.", "Last."])
+    expect(page.locator(".headline")).to_have_text(
+        "?inconclusiveat worst edgefp16simulated as sm_80"
+    )
+
+
+def test_safe_does_not_claim_that_proved_inputs_ran(page, open_report):
+    open_report({"baseline": "x/2", "candidate": "x*0.5", "dtype": "fp16"})
+    expect(page.locator(".headline .badge")).to_have_attribute("title", re.compile("or proved"))
+    expect(region(page, "In figures")).to_contain_text("inputs, all judged")
 
 
 def test_an_infinite_point_is_labelled_and_its_witness_stands_there(page, open_report):
@@ -249,6 +295,7 @@ def test_exports_are_the_services_own_in_this_tab_or_a_new_one(page, open_report
     with page.expect_download() as download:
         page.get_by_role("link", name="CSV").click()
     assert download.value.path().read_bytes() == api.get(f"{path}?format=csv").content
+    assert download.value.path().read_bytes().startswith(codecs.BOM_UTF8)
 
     address = page.get_by_role("link", name="NumPy script").first.evaluate("link => link.href")
     page.goto("about:blank")

@@ -56,3 +56,16 @@ def test_a_scan_leads_to_an_evaluation_and_a_fixed_model(page, api, tmp_path, re
     page.visit(f"#/reports/{scan['id']}")
     expect(region(page, "Keep in fp32")).to_contain_text("no model to download: an unknown")
     expect(region(page, "Keep in fp32").get_by_role("link")).to_have_count(0)
+
+
+def test_a_clean_scan_has_its_model_too(page, api, tmp_path):
+    onnx.save(onnx.parser.parse_model(ROOT_MEAN_SQUARE), tmp_path / "rms.onnx")
+    np.savez(tmp_path / "batch.npz", x=np.ones((2, 8), np.float32))
+    page.visit("#/scan")
+    page.get_by_label("Model an ONNX").set_input_files(tmp_path / "rms.onnx")
+    page.get_by_label("Batch").set_input_files(tmp_path / "batch.npz")
+    page.get_by_label("Format").select_option("bf16")
+    assert not next_report(page, api, lambda: press(page, "Scan"))["findings"]
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download the bf16 model").click()
+    assert onnx.load(download.value.path(), format="protobuf").graph.node

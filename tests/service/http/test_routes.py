@@ -114,6 +114,10 @@ def test_filters_hold_of_one_result_and_a_search_finds_formulas(api):
     assert is_found(q="FMAX(sqrt(x*x) abs(x)")
     assert not is_found(q="fmax gelu")
     assert not is_found(q="%")
+    assert is_found(verdict="safe", any_result=True)
+    assert (is_found(q="fmax bfloat16"), is_found(q="fmax float32")) == (True, False)
+    assert not is_found(q="fmax bfloat16", verdict="unsafe")
+    assert not is_found(q="abs-x")
     (item,) = listed(api, q="fmax(sqrt")
     assert item["details"] == "x in [300, 400.5]; for abs(x); backend cpu"
 
@@ -180,7 +184,7 @@ def test_etags(api, square, path):
 def test_users_text_stays_text_in_csv_and_markdown(api):
     formula = "-sqrt(x*x) # ``` <script> | =cmd"
     report = api.report(SQUARE | {"candidate": formula, "baseline": "-abs(x)"})
-    text = api.get(f"/reports/{report['id']}", params={"format": "csv"}).text
+    text = api.get(f"/reports/{report['id']}", params={"format": "csv"}).content.decode("utf-8-sig")
     (row,) = csv.DictReader(io.StringIO(text))
     assert (row["candidate"], row["baseline"]) == (f"'{formula}", "'-abs(x)")
     assert (row["verdict"], int(row["candidate_overflow"])) == ("unsafe", SQUARE_OVERFLOWS)
@@ -231,7 +235,12 @@ def test_megabytes_of_rows(api):
         (b"{}", 422, "candidate", "give a candidate"),
         (b'{"candidate": "x", "candidate": "-x"}', 422, "candidate", "twice"),
         (b'{"candidat": "x"}', 422, "candidat", "did you mean 'candidate'"),
-        (b'{"candidate": "x \\ud800"}', 422, "candidate", ""),
+        (b'{"candidate": "x # \\ud800"}', 422, "candidate", "surrogate"),
+        (b'{"candidate": "x", "reference": "x # \\udfff"}', 422, "reference", "surrogate"),
+        (b'{"fpcore": "(FPCore (x) x) ; \\ud800"}', 422, "fpcore", "surrogate"),
+        (b'{"candidate": "x", "points": {"\\ud800": [1]}}', 422, "points", "surrogate"),
+        (b'{"candidate": "x", "dtype": "\\ud800"}', 422, "", ""),
+        (b'{"candidate": "x", "\\ud800": 1}', 422, "", ""),
         (b'{"candidate": "x", "dtype": "fp17"}', 422, "dtype", "fp16"),
         (b'{"candidate": {"function": "os.system"}}', 422, "candidate", ""),
         (b'{"candidate": "x", "points": {"x": "/a/file.npy"}}', 422, "points.x", "not a number"),

@@ -46,12 +46,13 @@ def test_rows_and_listed_points_go_together(api):
     assert figures(reply.json()) == (2, 1)  # -490 * 200 overflows
 
 
-def test_the_store_goes_by_a_tensors_content(api):
-    first, again, other = (
-        upload(api, {"x": (name, npy(values))}).json()
-        for name, values in (("a.npy", VALUES), ("b.npy", VALUES), ("a.npy", VALUES / 8))
+def test_the_store_goes_by_a_tensors_content_and_a_report_names_its_own_file(api):
+    first, again, renamed, other = (
+        upload(api, {"x": (name, npy(VALUES / scale))}).json()
+        for name, scale in (("a.npy", 1), ("a.npy", 1), ("b.npy", 1), ("a.npy", 8))
     )
     assert first["id"] == again["id"]
+    assert renamed["request"]["origins"] == {"x": "b.npy"}
     assert (first["verdict"], other["verdict"]) == ("unsafe", "safe")
 
 

@@ -1,6 +1,8 @@
-"""`store_format_1` was written by the server at commit e251b33, and then stopped cleanly."""
+"""`store_format_1` and `store_format_2` were written by the servers of e251b33 and 20ba229."""
 
+import csv
 import gzip
+import io
 import json
 import os
 import shutil
@@ -62,6 +64,33 @@ def test_a_store_of_format_1_opens_whole_and_answers_no_new_request(old_store, t
         assert [(item["id"], item["current"]) for item in listed(q="gelu")] == [(gelu, False)]
         again = server.report(reports[1]["request"])
         assert [item["id"] for item in listed(current=True)] == [again["id"]] != [gelu]
+
+
+def test_a_store_of_format_2_opens_as_it_was_written(tmp_path):
+    store = shutil.copytree(Path(__file__).with_name("store_format_2"), tmp_path / "data")
+    jobs = rows(store, "SELECT id, status, kind, results FROM jobs ORDER BY number")
+    query = "SELECT content FROM documents WHERE kind = 'report' ORDER BY number"
+    reports = [gzip.decompress(content) for (content,) in rows(store, query)]
+    assert [status for _, status, *_ in jobs] == ["done"] * 5 + ["cancelled", "queued"]
+    (model,) = (store / "models").iterdir()
+
+    with serving(tmp_path) as server:
+        assert figures(server.ended(jobs[-1][0])) == (2, 1)  # its upload holds 1 and 300
+        listed = {item["id"]: item for item in server.get("/reports").json()["items"]}
+        for (report_id, _, kind, results), written in zip(jobs, reports, strict=False):
+            path, report = f"/reports/{report_id}", json.loads(written)
+            assert server.get(path).content == written
+            assert listed[report_id]["results"] == json.loads(results)
+            assert not listed[report_id]["current"]
+            markdown = server.get(f"{path}?format=markdown").raise_for_status().text
+            if kind == "scan":
+                assert server.get(f"{path}/model").content == model.read_bytes()
+                continue
+            assert report["verdict"] in markdown.splitlines()[0]
+            table = server.get(f"{path}?format=csv").content.decode("utf-8-sig")
+            summaries = [row["summary"] for row in csv.DictReader(io.StringIO(table))]
+            assert summaries == [result["summary"] for result in report["results"]]
+        assert server.get(f"/reports/{jobs[0][0]}/script").status_code == 200
 
 
 def test_a_migration_that_fails_leaves_the_store_as_it_was(old_store, monkeypatch):

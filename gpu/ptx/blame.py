@@ -1,62 +1,39 @@
-"""Follows a logged run, to find the instruction that made a result infinite, NaN or zero."""
+"""Finds, in logged runs, the instruction that spoiled a result."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import islice
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ulpgate.approximations.numbers.formats import Array
-from ulpgate.gpu.ptx.kernel import (
-    TYPE_BITS,
-    Immediate,
-    Instruction,
-    Location,
-    Operand,
-    leaves,
-)
-from ulpgate.gpu.ptx.memory import ACCESSES
-from ulpgate.gpu.ptx.parser import code_of
-from ulpgate.gpu.ptx.rounding import FORMATS, element_type
+from ulpgate.gpu.ptx.dataflow import Dataflow, Input, Operation
+from ulpgate.gpu.ptx.kernel import TYPE_BITS, Instruction
 from ulpgate.gpu.ptx.simulator import Log
-from ulpgate.gpu.ptx.table import FLOATS
-from ulpgate.gpu.ptx.translation import log_rows
+from ulpgate.gpu.ptx.translation import LOG_WORDS
 
-Cause = Literal["overflow", "domain", "underflow", "cancellation"]
-_ARITHMETIC = frozenset(
-    [
-        "add",
-        "sub",
-        "mul",
-        "fma",
-        "mad",
-        "div",
-        "rcp",
-        "sqrt",
-        "rsqrt",
-        "ex2",
-        "lg2",
-        "sin",
-        "cos",
-        "tanh",
-        "cvt",
-        "selp",
-        "min",
-        "max",
-    ]
-)
+Cause = Literal["overflow", "domain", "underflow", "cancellation", "rounding"]
+_EXACT: dict[str, Callable[..., Any]] = {
+    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": np.divide,
+    "fma": lambda a, b, c: a * b + c, "mad": lambda a, b, c: a * b + c, "cvt": float,
+    "rcp": np.reciprocal, "sqrt": np.sqrt, "rsqrt": lambda a: 1 / np.sqrt(a), "ex2": np.exp2,
+    "lg2": np.log2, "sin": np.sin, "cos": np.cos, "tanh": np.tanh, "neg": operator.neg, "abs": abs,
+    "min": lambda *x: np.fmin.reduce(x), "max": lambda *x: np.fmax.reduce(x),
+    "dot": lambda c, *factors: c + sum(map(operator.mul, factors[::2], factors[1::2])),
+}  # fmt: skip
+_SUMS = frozenset({"add", "sub", "fma", "mad"})
 _WITH_POLES = frozenset({"div", "rcp", "rsqrt", "lg2"})
-# An origin is an event's number, shifted, and a thread. The least wins, so an earlier one does,
-# and any infinity or NaN wins over a zero.
-_THREAD_BITS, _ZERO, _NONE = 10, 1 << 50, 1 << 60
-_MAX_EVENTS = 50_000
-_MAX_LINES = 24
+_MAX_OPERATIONS, _MAX_LINES, _MAX_STEPS = 300_000, 24, 2000
+_MAGNIFIES = 16  # a sum cancels if its result is this much smaller than a term
 
 
 class Evaluated(NamedTuple):
-    """A floating-point instruction in one thread."""
+    """A floating-point instruction in one thread. A tensor core's one operand is its addend."""
 
     instruction: Instruction
     operands: list[float]
@@ -64,182 +41,218 @@ class Evaluated(NamedTuple):
 
 
 class Culprit(NamedTuple):
-    """`before` is the last value of each other source line that its thread had run."""
+    """`before` is the last value of each other source line that its thread had run.
+
+    Where rounding is to blame, `exact` is what the instruction would give had nothing rounded.
+    Where a cancellation magnifies it, `source` is the instruction with most of that rounding.
+    """
 
     cause: Cause
     evaluated: Evaluated
     before: list[Evaluated]
-
-
-@dataclass(frozen=True)
-class _Event:
-    """Values have a row for each element of a packed type, and a column for each thread."""
-
-    instruction: Instruction
-    active: Array
-    operands: list[Array]
-    values: Array
-    product_from: Location | None  # the one expression that made both factors of an fma
-
-    def in_thread(self, thread: int, element: int = 0) -> Evaluated:
-        operands = [float(values[element % len(values), thread]) for values in self.operands]
-        if len(self.values) > len(self.operands[0] if self.operands else self.values):
-            operands = [operands[-1 - element]]  # a conversion that packs two
-        return Evaluated(self.instruction, operands, float(self.values[element, thread]))
-
-
-def _as_floats(bits: Array, type: str) -> Array:
-    kind = element_type(type)
-    size = 64 if kind == "f64" else FORMATS[kind].bits
-    parts = np.stack([bits] if kind == type else [bits, bits >> size]).astype(f"u{size // 8}")
-    return np.asarray(
-        parts.view(np.float64 if kind == "f64" else FORMATS[kind].storage), np.float64
-    )
-
-
-def _is_float(type: str) -> bool:
-    return type in FLOATS.split() or element_type(type) in FORMATS
+    exact: float | None = None
+    source: Evaluated | None = None
 
 
 class Tracker:
-    """Marks each infinity, NaN and zero with the event that it stems from, through several runs."""
+    """Keeps the logs of launches, as many of the last as fit, to trace results through them."""
 
     def __init__(self) -> None:
-        self._events: list[_Event] = []
-        self._memory: dict[int, int] = {}  # origins, by host address
+        self._logs: list[Log] = []
 
     def follow(self, log: Log | None) -> None:
-        if not log:
-            self._memory.clear()
-            return
-        width = log.rows.shape[1]
-        self._bits: dict[Operand, Array] = {}
-        self._origins: dict[Operand, Array] = {}
-        self._made_at: dict[Operand, Location | None] = {}
-        self._none, self._threads = np.full(width, _NONE), np.arange(width)
+        self._logs = [*self._logs, log] if log else []
+        while sum(kept.rows.size for kept in self._logs) > LOG_WORDS:
+            del self._logs[0]
+
+    def culprit(self, address: int, reference: float | None = None) -> Culprit | None:
+        """Of the result at a host address.
+
+        Rounding is blamed only given the `reference`, and only if the same operations without it
+        come at least halfway there. Otherwise the kernel computes something else.
+        """
         with np.errstate(all="ignore"):
-            for made, active, rows in _executed(log):
-                if len(self._events) > _MAX_EVENTS:
-                    self._memory.clear()
-                    return
-                if made.guard:
-                    active = active & (self._value(made.guard, "pred") != made.guard.negated)
-                origins = self._result_origins(made, active, rows)
-                for target, row, origin in zip(made.targets, rows, origins, strict=False):
-                    self._bits[target] = np.where(active, row, self._value(target, "b64"))
-                    self._made_at[target] = made.location
-                    self._origins[target] = np.where(active, origin, self._origin(target))
+            flow = Dataflow(self._logs)
+            if not (result := flow.maker(address)):
+                return None
+            if found := _first_spoiled(flow, result):
+                return _culprit(flow, _cause(flow, found), found, {})
+            if reference is None or not (ancestry := _ancestry(flow, result, lambda _: True)):
+                return None
+            exact, shares = _unrounded(flow, ancestry)
+            if not abs(exact[result] - reference) < abs(result.value - reference) / 2:
+                return None
+            return _main_error(flow, ancestry, exact, shares)
 
-    def _value(self, operand: Operand, type: str) -> Array:
-        if isinstance(operand, Immediate):
-            return np.full(len(self._none), code_of(operand, type), np.uint64).view(np.int64)
-        return self._bits.get(operand, self._none * 0)
 
-    def _origin(self, *operands: Operand) -> Array:
-        known = [self._origins[leaf] for leaf in leaves(operands) if leaf in self._origins]
-        return np.asarray(np.minimum.reduce([self._none, *known]))
+def _ancestry(
+    flow: Dataflow, result: Operation, follows: Callable[[float], bool]
+) -> list[Operation]:
+    """In the order that they ran. There are none where there would be too many."""
+    found, seen = [result], {result}
+    for operation in found:
+        for value, maker in flow.inputs(operation):
+            if maker and maker not in seen and follows(value):
+                seen.add(maker)
+                found.append(maker)
+        if len(found) > _MAX_OPERATIONS:
+            return []
+    return sorted(found, key=lambda operation: (operation.time, operation.thread))
 
-    def _result_origins(self, made: Instruction, active: Array, rows: Array) -> list[Array]:
-        if made.opcode in ACCESSES:
-            return self._access(made, active, rows[-1])
-        if made.opcode == "shfl":
-            return [self._origin(made.sources[0])[rows[-1] * active], self._none]
-        sources = made.sources[: len(made.sources) - 2 * len(made.fusions)]
-        inherited = self._origin(sources)
-        if made.opcode == "selp":
-            first = self._value(sources[2], "pred") != 0
-            inherited = np.where(first, self._origin(sources[::2]), self._origin(sources[1:]))
-        if made.opcode not in _ARITHMETIC or not _is_float(made.types[0]):
-            return [inherited] * len(made.targets)
-        type = made.types[-1]
-        given = sources[:2] if made.opcode == "selp" else sources if _is_float(type) else ()
-        operands = [_as_floats(self._value(source, type), type) for source in given]
-        makers = {self._made_at.get(factor) for factor in sources[:2]}
-        is_one = made.opcode == "fma" and len(makers) == 1 and sources[0] != sources[1]
-        values = _as_floats(rows[0], made.types[0])
-        event = _Event(made, active, operands, values, makers.pop() if is_one else None)
-        own = len(self._events) << _THREAD_BITS | self._threads
-        self._events.append(event)
-        spoiled, zero = ~np.isfinite(event.values).all(0), (event.values == 0).any(0)
-        if made.opcode == "selp":  # only a constant, chosen for a special case, is its own doing
-            chosen = np.where(first, *(isinstance(item, Immediate) for item in given))
-            made_here = np.where(spoiled & chosen & (inherited == _NONE), own, _NONE)
-        else:
-            stacked = np.concatenate([*operands, [np.ones(len(own))]])
-            no_zero, finite = (stacked != 0).all(0), np.isfinite(stacked).all(0)
+
+def _is_special(value: float) -> bool:
+    return value == 0 or not math.isfinite(value)
+
+
+def _is_to_whole(operation: Operation) -> bool:
+    return any(word in ("rni", "rzi", "rmi", "rpi") for word in operation.instruction.modifiers)
+
+
+def _first_spoiled(flow: Dataflow, result: Operation) -> Operation | None:
+    """The first operation that made an infinity or NaN that reaches the result, or else a zero."""
+    causes: list[Operation] = []
+    stems_from_one: set[Operation] = set()
+    for operation in _ancestry(flow, result, _is_special) if _is_special(result.value) else []:
+        inputs, value, opcode = flow.inputs(operation), operation.value, operation.opcode
+        given = [item.value for item in inputs]
+        inherits = any(item.maker in stems_from_one for item in inputs)
+        finite = all(map(math.isfinite, given))
+        if opcode == "selp":  # only a constant, chosen for a special case, is its own doing
+            is_new = value != 0 and not inherits
+        elif value != 0:
             # After a zero that was itself made, a pole or 0/0 is that zero's doing.
-            is_consequence = (inherited < _NONE) & ~no_zero & (made.opcode in _WITH_POLES)
-            is_new = finite | (np.isnan(event.values).any(0) & ~np.isnan(stacked).any(0))
-            made_here = np.where(spoiled & is_new & ~is_consequence, own, _NONE)
-            is_rounding = made.opcode not in ("lg2", "sin", "cos", "min", "max") and bool(operands)
-            is_rounding &= not any(word.endswith("i") for word in made.modifiers)
-            made_here = np.where(zero & no_zero & finite & is_rounding, own | _ZERO, made_here)
-        return [np.where(spoiled | zero, np.minimum(inherited, made_here), _NONE)]
-
-    def _access(self, made: Instruction, active: Array, addresses: Array) -> list[Array]:
-        size, places = TYPE_BITS[made.types[-1]] // 8, addresses[active].tolist()
-        loaded = []
-        for element in range(len(made.targets)):
-            loaded.append(origins := self._none.copy())
-            if self._memory:
-                origins[active] = [
-                    min(self._memory.get(at + element * size + b, _NONE) for b in range(0, size, 2))
-                    for at in places
-                ]
-        for element, part in enumerate(leaves(made.sources[1:2])):
-            for at, origin in zip(places, self._origin(part)[active].tolist(), strict=True):
-                for byte in range(at + element * size, at + (element + 1) * size):
-                    if origin < _NONE:
-                        self._memory[byte] = origin
-                    elif made.opcode == "st":
-                        self._memory.pop(byte, None)
-        return loaded
-
-    def culprit(self, address: int) -> Culprit | None:
-        """Of the result that lies at a host address."""
-        if (origin := self._memory.get(address)) is None:
-            return None
-        number, thread = divmod(origin % _ZERO, 1 << _THREAD_BITS)
-        event = self._events[number]
-        values = event.values[:, thread]
-        element = int(np.argmax(values == 0 if origin & _ZERO else ~np.isfinite(values)))
-        evaluated = event.in_thread(thread, element)
-        if event.product_from and np.isinf(evaluated.value):
-            # The compiler fused a call's last product, such as expf's, with a later line's sum.
-            made = replace(event.instruction, location=event.product_from)
-            if (
-                abs(evaluated.operands[0] * evaluated.operands[1])
-                > abs(evaluated.operands[2]) * 2**24
-            ):
-                evaluated = evaluated._replace(instruction=made)
-        lines: dict[object, Evaluated] = {}
-        for earlier in self._events[:number]:
-            if thread < len(earlier.active) and earlier.active[thread]:
-                lines[_line_of(earlier.instruction)] = earlier.in_thread(thread)
-        lines.pop(_line_of(evaluated.instruction), None)
-        return Culprit(_cause(evaluated), evaluated, list(lines.values())[-_MAX_LINES:])
+            is_new = finite or (math.isnan(value) and not any(map(math.isnan, given)))
+            is_new &= not (inherits and 0 in given and opcode in _WITH_POLES)
+        else:
+            rounds = opcode not in ("lg2", "sin", "cos", "min", "max", "constant", "dot")
+            is_new = finite and 0 not in given and rounds and not _is_to_whole(operation)
+        if is_new:
+            causes.append(operation)
+        if is_new or inherits:
+            stems_from_one.add(operation)
+    return min(causes, key=lambda operation: operation.value == 0, default=None)
 
 
-def _line_of(made: Instruction) -> object:
-    return made.location and made.location[:2]
+def _cause(flow: Dataflow, operation: Operation) -> Cause:
+    last = [item.value for item in flow.inputs(operation)][-1:]
+    if operation.value == 0:
+        is_flushed = "ftz" in operation.instruction.modifiers and abs(last[0]) < 2.0**-126
+        return "cancellation" if operation.opcode in _SUMS and not is_flushed else "underflow"
+    is_pole = operation.opcode in _WITH_POLES and last == [0]
+    return "domain" if math.isnan(operation.value) or is_pole else "overflow"
 
 
-def _cause(evaluated: Evaluated) -> Cause:
-    opcode, value = evaluated.instruction.opcode, evaluated.value
-    if value == 0:
-        is_flushed = (
-            "ftz" in evaluated.instruction.modifiers and abs(evaluated.operands[-1]) < 2.0**-126
+def _is_deliberate(operation: Operation, inputs: list[Input]) -> bool:
+    """Rounding to a whole number, or by adding a constant whose last bit is worth 1."""
+    shifter = 1.5 * 2.0 ** {"f32": 23, "f64": 52}.get(operation.type, math.inf)
+    shifts = any(not maker and abs(abs(value) / shifter - 1) < 0.001 for value, maker in inputs)
+    return _is_to_whole(operation) or (shifts and operation.opcode in _SUMS)
+
+
+def _unrounded(
+    flow: Dataflow, ancestry: list[Operation]
+) -> tuple[dict[Operation, float], dict[Operation, list[float]]]:
+    """Runs the operations again in fp64. Also gives the shares of each one's error that its
+    inputs bring, with the share of its own rounding last."""
+    exact: dict[Operation, float] = {}
+    shares: dict[Operation, list[float]] = {}
+    for operation in ancestry:
+        inputs, meaning = flow.inputs(operation), _EXACT.get(operation.opcode)
+        if not meaning or _is_deliberate(operation, inputs):
+            exact[operation], shares[operation] = operation.value, []
+            continue
+        given = [
+            exact[maker] * (value / maker.value if not _is_special(value) else 1)
+            if maker
+            else value
+            for value, maker in inputs
+        ]
+        # The inputs take their rounded values one by one, and each is charged with the change.
+        steps = [float(meaning(*given))]
+        for at, (value, _) in enumerate(inputs):
+            changes, given[at] = given[at] != value, value
+            steps.append(float(meaning(*given)) if changes else steps[-1])
+        exact[operation], error = steps[0], operation.value - steps[0]
+        parts = [
+            after - before
+            for before, after in zip(steps, [*steps[1:], operation.value], strict=True)
+        ]
+        if (
+            first := next((at for at, part in enumerate(parts) if not math.isfinite(part)), None)
+        ) is not None:
+            shares[operation] = [float(at == first) for at in range(len(parts))]
+        else:
+            shares[operation] = [part / error for part in parts] if error else []
+    return exact, shares
+
+
+def _main_error(
+    flow: Dataflow, ancestry: list[Operation], exact: dict[Operation, float],
+    shares: dict[Operation, list[float]],
+) -> Culprit:  # fmt: skip
+    """The line whose rounding makes most of the result's error, or the sum that magnifies it."""
+    through: defaultdict[Operation | None, float] = defaultdict(float, {ancestry[-1]: 1.0})
+    own: defaultdict[object, dict[Operation, float]] = defaultdict(dict)
+    for operation in reversed(ancestry):
+        *brought, rounding = shares[operation] or [0.0]
+        own[_line_of(operation)][operation] = through[operation] * rounding
+        for item, share in zip(flow.inputs(operation), brought, strict=False):
+            through[item.maker] += through[operation] * share
+    line = max(own.values(), key=lambda parts: sum(parts.values()))
+    source = max(line, key=line.__getitem__)
+    if not math.isfinite(source.value) or (
+        source.value == 0 and source.opcode not in {*_SUMS, "dot"}
+    ):
+        return _culprit(flow, _cause(flow, source), source, exact)
+
+    def magnification(total: Operation) -> float:
+        # Where a narrower format or a tensor core rounded, that is the thing to change.
+        is_as_wide = source.opcode != "dot" and TYPE_BITS[source.type] >= TYPE_BITS[total.type]
+        if total.opcode not in _SUMS or not is_as_wide or through[total] < 0.5:
+            return 0
+        inherited = through[total] - own[_line_of(total)][total]
+        return (
+            np.divide(abs(flow.inputs(total)[-1].value), abs(exact[total]))
+            if inherited >= 0.5
+            else 0
         )
-        return "cancellation" if opcode in ("add", "sub", "fma") and not is_flushed else "underflow"
-    is_pole = opcode in _WITH_POLES and evaluated.operands[-1] == 0
-    return "domain" if np.isnan(value) or is_pole else "overflow"
+
+    if magnification(total := max(ancestry, key=magnification)) >= _MAGNIFIES:
+        found = _culprit(flow, "cancellation", total, exact)
+        return found._replace(source=_evaluated(flow, source))
+    return _culprit(flow, "rounding", source, exact)
 
 
-def _executed(log: Log) -> Iterator[tuple[Instruction, Array, Array]]:
-    """Each instruction that ran, the threads that ran it, and its rows of the log."""
-    at = 0
-    while at < len(log.rows):
-        active, block = log.rows[at] != 0, log.translated.blocks[int(log.rows[at].max()) - 1]
-        at += 1
-        for made in block.instructions:
-            yield made, active, log.rows[at : (at := at + log_rows(made))]
+def _line_of(operation: Operation) -> object:
+    location = operation.instruction.location
+    return location and location[:2]
+
+
+def _evaluated(flow: Dataflow, operation: Operation) -> Evaluated:
+    operands = [item[0] for item in operation.operands or flow.inputs(operation)]
+    shown = operands[:1] if operation.opcode == "dot" else operands
+    return Evaluated(operation.instruction, shown, operation.value)
+
+
+def _culprit(
+    flow: Dataflow, cause: Cause, operation: Operation, exact: dict[Operation, float]
+) -> Culprit:
+    evaluated, line = _evaluated(flow, operation), _line_of(operation)
+    if cause == "overflow" and operation.opcode == "fma":
+        # The compiler may fuse a call's last product, such as expf's, with a later line's sum.
+        a, b, c = flow.inputs(operation)
+        places = {flow.written_at(place) for _, place in operation.operands[:2]}
+        is_product = a.value != b.value and abs(a.value * b.value) > abs(c.value) * 2**24
+        if is_product and len(places) == 1 and (location := places.pop()):
+            evaluated = evaluated._replace(
+                instruction=replace(operation.instruction, location=location)
+            )
+            line = location[:2]
+    lines: dict[object, Operation] = {}
+    for earlier in islice(flow.before(operation), _MAX_STEPS):
+        lines.setdefault(_line_of(earlier), earlier)
+    lines.pop(line, None)
+    shown = reversed(list(lines.values())[:_MAX_LINES])
+    return Culprit(
+        cause, evaluated, [_evaluated(flow, earlier) for earlier in shown], exact.get(operation)
+    )

@@ -7,6 +7,7 @@ its results. That program is compiled once for each form of instruction, apart f
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -29,7 +30,7 @@ _INCOMPLETE = MAX_THREADS  # the word of `present` that says that some group lac
 
 def _pieces(fragments: Fragments) -> Array:
     """Where each row and column lies among posted registers, counted in elements."""
-    thread, element = fragments.holders()
+    thread, element = fragments.holders
     register, part = np.divmod(element, 32 // fragments.bits)
     return np.asarray((register * _PITCH + thread) * (32 // fragments.bits) + part)
 
@@ -123,6 +124,12 @@ class Rearrangement(MatrixOperation):
     def registers(self) -> tuple[int, int]:
         return self.source.registers, self.target.registers
 
+    def source_of(self, thread: int, register: int, byte: int) -> tuple[int, int, int]:
+        """The thread, register and byte that a byte of a result was."""
+        place = self.target.place_of(thread, register, byte)
+        holder, register, first = self.source.holder_of(*place, thread)
+        return holder, register, first + byte % (self.source.bits // 8)
+
     def _work(self, first: Value) -> None:
         operands = first.builder.buffer("operands", "i32")
         _scatter(operands, _pieces(self.source), self.target, first, first)
@@ -151,6 +158,21 @@ class Product(MatrixOperation):
     @property
     def registers(self) -> tuple[int, int]:
         return self.a.registers + self.b.registers + self.c.registers, self.d.registers
+
+    def terms_of(
+        self, thread: int, register: int, byte: int
+    ) -> Iterator[tuple[str, int, int, int]]:
+        """A result's addend and then its factors in pairs: the type, thread, register and byte."""
+        row, column = self.d.place_of(thread, register, byte)
+        steps = range(self.a.holders[0].shape[1])
+        factors = [item for k in steps for item in ((0, row, k), (1, column, k))]
+        operands, starts = (
+            (self.a, self.b, self.c),
+            (0, self.a.registers, self.a.registers + self.b.registers),
+        )
+        for which, *place in [(2, row, column), *factors]:
+            holder, register, byte = operands[which].holder_of(place[0], place[1], thread)
+            yield self.types[which], holder, starts[which] + register, byte
 
     def _work(self, first: Value) -> None:
         """The lanes are the rows of D. Its columns are taken 8 at a time, as a tile."""

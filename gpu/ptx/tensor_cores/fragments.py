@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -25,7 +26,7 @@ class Fragments:
         assert self.rows.shape == self.columns.shape
         assert self.threads in (WARP, 4 * WARP)
         assert self.rows.shape[1] * self.bits % 32 == 0, "a register is only partly filled"
-        assert self.holders()[0].min() >= 0, "no thread holds some element"
+        assert self.holders[0].min() >= 0, "no thread holds some element"
 
     @property
     def threads(self) -> int:
@@ -35,6 +36,7 @@ class Fragments:
     def registers(self) -> int:
         return int(self.rows.shape[1]) * self.bits // 32
 
+    @cached_property
     def holders(self) -> tuple[Array, Array]:
         """For each row and column, the first thread that holds it, and as which element."""
         found = np.full((self.rows.max() + 1, self.columns.max() + 1), self.rows.size)
@@ -42,6 +44,16 @@ class Fragments:
         np.minimum.at(found, (self.rows, self.columns), places)
         thread, element = np.divmod(found, self.rows.shape[1])
         return np.where(found < self.rows.size, thread, -1), element
+
+    def place_of(self, thread: int, register: int, byte: int) -> tuple[int, int]:
+        """The row and column of what a register holds. Each group of a block is laid out alike."""
+        at = thread % self.threads, (register * 32 + byte * 8) // self.bits
+        return int(self.rows[at]), int(self.columns[at])
+
+    def holder_of(self, row: int, column: int, neighbour: int) -> tuple[int, int, int]:
+        """The thread, register and first byte, in the group that a given thread is in."""
+        thread, element = (int(found[row, column]) for found in self.holders)
+        return neighbour - neighbour % self.threads + thread, *divmod(element * self.bits // 8, 4)
 
     def transposed(self) -> Fragments:
         return Fragments(self.columns, self.rows, self.bits)

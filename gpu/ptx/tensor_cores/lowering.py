@@ -104,7 +104,7 @@ def _wmma_move(
     """Also the length of a row or column in memory, and of the run that a thread moves at once."""
     held = _fragments("wmma", matrix, shape, type)
     held = held.transposed() if (layout == "row") == (matrix == "b") else held
-    lines, length = held.holders()[0].shape
+    lines, length = held.holders[0].shape
     run = min(128 // held.bits, length, lines * length // WARP)
     layouts = in_runs(lines, length, held.bits, run), held
     return Rearrangement(*layouts[:: -1 if matrix == "d" else 1]), length, run
@@ -271,9 +271,7 @@ class Lowering:
             raise ValueError("wrong scales or transpositions")
         if not is_held:  # each warp reads its own 16 rows
             a = self._from_shared(a, operation.a, WARP * 4, bool(transposed[0]))
-        b = self._from_shared(
-            b, operation.b, 2 * len(operation.b.holders()[0]), bool(transposed[1])
-        )
+        b = self._from_shared(b, operation.b, 2 * len(operation.b.holders[0]), bool(transposed[1]))
         if signs.count(-1) == 1:
             mask = sum(1 << top - 1 for top in range(32, 0, -operation.a.bits))
             a = tuple(self._compute("xor.b32", word, mask) for word in leaves(a))

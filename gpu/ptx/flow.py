@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ulpgate.gpu.ptx.kernel import Instruction, KernelError, Location, Register, UnsupportedError
 
-BARRIERS = frozenset({"bar", "bar.red"})
+# Threads wait for others at these.
+MEETINGS = frozenset(
+    {"bar", "bar.red", "bar.arrive", "bar.warp", "shfl", "vote", "redux", "match", "activemask"}
+)
 _MAX_LOOP_DEPTH = 32
 
 
@@ -26,8 +29,8 @@ class Block:
         return [block for block in (self.following, self.taken) if block]
 
     @property
-    def ends_in_barrier(self) -> bool:
-        return bool(self.instructions) and self.instructions[-1].opcode in BARRIERS
+    def meeting(self) -> Instruction | None:
+        return next((last for last in self.instructions[-1:] if last.opcode in MEETINGS), None)
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,11 @@ class Loop:
 
     head: Block
     body: list[Block | Loop]
+
+    @property
+    def blocks(self) -> list[Block]:
+        parts = (item.blocks if isinstance(item, Loop) else [item] for item in self.body)
+        return [block for part in parts for block in part]
 
 
 def basic_blocks(instructions: list[Instruction]) -> list[Block]:
@@ -46,7 +54,7 @@ def basic_blocks(instructions: list[Instruction]) -> list[Block]:
         block.location = instruction.location or block.location
         if opcode not in ("label", "bra", "exit"):
             block.instructions.append(instruction)
-        if opcode in ("label", "bra", "exit", "trap") or opcode in BARRIERS:
+        if opcode in ("label", "bra", "exit", "trap"):
             blocks.append(Block(len(blocks)))
             leaves = opcode in ("bra", "exit", "trap") and not instruction.guard
             block.following, block.test = None if leaves else blocks[-1], instruction.guard
@@ -59,10 +67,26 @@ def basic_blocks(instructions: list[Instruction]) -> list[Block]:
             raise KernelError("this branch has no label to go to", branch.location)
         setattr(block, "taken" if block.test else "following", labels[branch.operands[0]])
     for block in blocks:
-        block.taken = _past_empty(block.taken)
-        # Threads wait at a barrier by standing in the block after it, so that stays their own.
-        block.following = block.following if block.ends_in_barrier else _past_empty(block.following)
-    ordered = _reverse_postorder(blocks[0])
+        block.taken, block.following = _past_empty(block.taken), _past_empty(block.following)
+    return _numbered(blocks[0])
+
+
+def cut_at_meetings(blocks: list[Block]) -> list[Block]:
+    """Each meeting comes to end a basic block, and to have one that follows it."""
+    for block in blocks:
+        whole, block.instructions = block.instructions, []
+        for issued in whole:
+            block.instructions.append(issued)
+            needs_rest = issued is not whole[-1] or block.test or not block.following
+            if issued.opcode in MEETINGS and needs_rest:
+                rest = replace(block, instructions=[])
+                block.test, block.taken, block.following = None, None, rest
+                block.location, block = issued.location, rest
+    return _numbered(blocks[0])
+
+
+def _numbered(entry: Block) -> list[Block]:
+    ordered = _reverse_postorder(entry)
     for number, block in enumerate(ordered, 1):
         block.number = number
     return ordered

@@ -19,7 +19,10 @@ TYPE_BITS = {
     **dict.fromkeys(("f64", "f32x2"), 64),
     "pred": 1,
 }
-_WITHOUT_TARGET = frozenset({"st", "red", "bra", "exit", "trap", "label", "bar", "bar.warp"})
+_WITHOUT_TARGET = frozenset({
+    "st", "red", "bra", "exit", "trap", "label", "bar", "bar.warp", "bar.arrive", "cp", "tensormap",
+    "mbarrier init", "mbarrier inval", "mbarrier expect_tx", "wgmma wait_group",
+})  # fmt: skip
 
 
 class Location(NamedTuple):
@@ -124,13 +127,19 @@ class Instruction:
     def types(self) -> list[str]:
         return [modifier for modifier in self.modifiers if modifier in TYPE_BITS]
 
+    @cached_property
+    def _has_target(self) -> bool:
+        return _WITHOUT_TARGET.isdisjoint(
+            {self.opcode, " ".join((self.opcode, *self.modifiers[:1]))}
+        )
+
     @property
     def sources(self) -> tuple[Operand, ...]:
-        return self.operands if self.opcode in _WITHOUT_TARGET else self.operands[1:]
+        return self.operands[1:] if self._has_target else self.operands
 
     @cached_property
     def targets(self) -> list[Register]:
-        return [] if self.opcode in _WITHOUT_TARGET else list(registers_in(self.operands[:1]))
+        return list(registers_in(self.operands[:1])) if self._has_target else []
 
     @cached_property
     def reads(self) -> list[Register]:

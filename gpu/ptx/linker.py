@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import dataclass, replace
 
+from ulpgate.gpu.ptx.flow import MEETINGS
 from ulpgate.gpu.ptx.kernel import (
     MAX_THREADS,
     TYPE_BITS,
@@ -27,18 +28,21 @@ _MAX_CALL_DEPTH = 64
 _STATEMENT = re.compile(rf"(?:@\s*(!?\s*{NAME})\s+)?([a-z][\w.:]*)(.*)", re.DOTALL)
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|\([^)]*\)|[^,\s][^,]*")
 _NAME_OF_NO_REGISTER = re.compile(r"(?<![\w$%.])[A-Za-z_$][\w$]*")
+_BARRIER_KINDS = ("warp", "red", "arrive")
 _CARRY = Register("carry", 32)
 _OUT_OF_SCOPE = {
     "Blackwell's tensor cores": "tcgen05",
     "textures": "tex tld4 txq suld sust sured suq",
-    "asynchronous copies": "cp mbarrier tensormap",
     "clusters": "mapa getctarank multimem clusterlaunchcontrol",
 }
 _FEATURES = {opcode: name for name, opcodes in _OUT_OF_SCOPE.items() for opcode in opcodes.split()}
-# They order or time accesses, which here all take effect at once.
-_IGNORED = frozenset({
-    "membar", "fence", "nanosleep", "prefetch", "prefetchu", "griddepcontrol", "createpolicy",
-})  # fmt: skip
+# They tune speed, or order accesses in ways that the simulator does not check.
+_IGNORED = re.compile(
+    r"nanosleep|prefetch|griddepcontrol|createpolicy|setmaxnreg|cp\.async\.bulk\.prefetch"
+    r"|(fence|membar)\.(proxy|mbarrier_init)"
+)
+# Without a cluster, this names the block's own shared memory.
+_COPY_TO_OWN_BLOCK = re.compile(r"(?<=\.shared::)cluster(?=\.global\.)")
 
 
 def link(module: Module, entry: str) -> Kernel:
@@ -95,6 +99,7 @@ class _Linker:
     def __init__(self, module: Module) -> None:
         self.instructions: list[Instruction] = []
         self._module, self._serial = module, 0
+        self._addressed: dict[Parameter, Variable] = {}
         self._stored: dict[str, int] = {}  # the bits in each of those registers
 
     def _label(self) -> str:
@@ -128,18 +133,23 @@ class _Linker:
             return
         if not (found := _STATEMENT.fullmatch(text)):
             raise ValueError(text)
-        opcode, *modifiers = found[2].split(".")
-        if feature := _FEATURES.get(opcode, "clusters" if "cluster" in found[2] else None):
+        if _IGNORED.match(found[2]):
+            return
+        opcode, *modifiers = (name := _COPY_TO_OWN_BLOCK.sub("cta", found[2])).split(".")
+        opcode = "fence" if opcode == "membar" else opcode
+        if feature := _FEATURES.get(opcode, "clusters" if "cluster" in name else None):
             raise UnsupportedError(f"the simulator lacks {feature}, which `{found[2]}` needs")
         guard = self._operand(frame, scope, found[1]) if found[1] else None
         if not (guard is None or (isinstance(guard, Register) and guard.bits == 1)):
             raise ValueError(text)
         if opcode in ("bar", "barrier"):
-            variant = [f".{word}" for word in modifiers if word in ("warp", "red", "arrive")]
+            variant = [f".{word}" for word in modifiers if word in _BARRIER_KINDS]
             opcode = "bar" + "".join(variant)
-            modifiers = [m for m in modifiers if m not in ("warp", "red", "sync", "cta", "aligned")]
+            modifiers = [
+                m for m in modifiers if m not in (*_BARRIER_KINDS, "sync", "cta", "aligned")
+            ]
         skip = self._label()
-        if is_branched := guard and opcode in ("call", "trap", "bar", "bar.red"):
+        if is_branched := guard and opcode in ("call", "trap", *MEETINGS):
             otherwise = replace(guard, negated=not guard.negated)
             self.instructions.append(Instruction("bra", (), (skip,), otherwise, location))
             guard = None
@@ -148,16 +158,22 @@ class _Linker:
             self._call(frame, scope, texts, location)
         elif opcode == "ret":
             self.instructions.append(Instruction("bra", (), (end,), guard, location))
-        elif opcode not in _IGNORED:
+        else:
             operands = tuple(self._operand(frame, scope, item) for item in texts)
             self._add(Instruction(opcode, tuple(modifiers), operands, guard, location))
         if is_branched:
             self.instructions.append(Instruction("label", (), (skip,)))
 
     def _add(self, made: Instruction) -> None:
-        if made.opcode in ("ld", "st") and any(m.startswith("param") for m in made.modifiers):
-            self.instructions += self._parameter_moves(made)
-            return
+        is_of_parameter = any(word.startswith("param") for word in made.modifiers)
+        if is_of_parameter and made.opcode in ("ld", "st"):
+            address = made.operands[made.opcode == "ld"]
+            if isinstance(address, Address) and isinstance(address.base, Parameter | str):
+                self.instructions += self._parameter_moves(made, address)
+                return
+        made = replace(made, operands=tuple(map(self._in_memory, made.operands)))
+        if is_of_parameter and made.opcode == "cvta":
+            made = replace(made, opcode="mov", modifiers=made.modifiers[-1:])
         target, sources = made.operands[:1], made.operands[1:]
         if "cc" in made.modifiers:
             target = ((*target, _CARRY),)
@@ -165,11 +181,20 @@ class _Linker:
             sources = (*sources, _CARRY)
         self.instructions.append(replace(made, operands=(*target, *sources)))
 
-    def _parameter_moves(self, access: Instruction) -> list[Instruction]:
-        address, values = access.operands[:: -1 if access.opcode == "ld" else 1]
-        if not isinstance(address, Address) or not isinstance(address.base, Parameter | str):
-            raise UnsupportedError("the simulator lacks the addresses of parameters")
-        type, moves = access.types[-1], []
+    def _in_memory(self, operand: Operand) -> Operand:
+        """A kernel's parameter whose address is taken becomes a variable of the same name."""
+        if isinstance(operand, Address):
+            return Address(self._in_memory(operand.base), operand.offset)
+        if isinstance(operand, tuple):
+            return tuple(map(self._in_memory, operand))
+        if isinstance(operand, Parameter):
+            return self._addressed.setdefault(
+                operand, Variable(operand.name, "param", operand.size)
+            )
+        return operand
+
+    def _parameter_moves(self, access: Instruction, address: Address) -> list[Instruction]:
+        values, type, moves = access.operands[access.opcode == "st"], access.types[-1], []
         bits = TYPE_BITS[type]
         for slot, value in enumerate(values if isinstance(values, tuple) else (values,)):
             offset = address.offset + slot * bits // 8
@@ -211,6 +236,9 @@ class _Linker:
 
     def _operand(self, frame: _Frame, scope: Scope, text: str) -> Operand:
         text = text.strip()
+        if text[0] == "[" and "," in text:  # a tensor's descriptor, and a place in the tensor
+            descriptor, *place = re.findall(r"[^\s,\[\]{}]+", text)
+            return tuple(self._operand(frame, scope, part) for part in (f"[{descriptor}]", *place))
         if text[0] == "{" or "|" in text:
             return tuple(
                 self._operand(frame, scope, part) for part in re.split("[,|]", text.strip("{}"))

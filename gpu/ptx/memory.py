@@ -1,18 +1,14 @@
-"""Loads, stores and atomics, each checked against the bounds of one array.
+"""Loads, stores and atomics: the array that each reaches, what it orders, and its operands."""
 
-An address is a region's origin plus an offset. The input `regions` has a row for each region:
-where it lies in the host's memory, its size, the distance between threads' copies if it is local,
-and whether it is shared. A lane that is off, or out of bounds, goes to a spare address instead.
-"""
-
+import re
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from functools import reduce
 
 from ulpgate.approximations.codegen.ir import Value
-from ulpgate.gpu.ptx.floats import plain_sum
-from ulpgate.gpu.ptx.integers import LOGIC, extremum
+from ulpgate.gpu.ptx import flow, ordering, transfers
 from ulpgate.gpu.ptx.kernel import (
+    TYPE_BITS,
     Address,
     Instruction,
     Operand,
@@ -21,268 +17,240 @@ from ulpgate.gpu.ptx.kernel import (
     Slot,
     Variable,
     leaves,
+    registers_in,
 )
-from ulpgate.gpu.ptx.rounding import elements, flushed, packed
-from ulpgate.gpu.ptx.table import FLOATS, Step, as_type, is_below, lacking, shifted_right
-from ulpgate.gpu.ptx.thread import FaultKind, Machine, Site, Threads
+from ulpgate.gpu.ptx.state import DATA_WORDS
+from ulpgate.gpu.ptx.table import Step, as_type, lacking, widened
+from ulpgate.gpu.ptx.thread import Machine, Site, Threads
+from ulpgate.gpu.ptx.transfers import ANY_REGION, NOT_SHARED, SECOND_OPERAND, Form
 
 ACCESSES = {"ld": "reads", "ldu": "reads", "st": "writes", "atom": "updates", "red": "updates"}
 ATOMICS = frozenset({"atom", "red"})
-REGION_COLUMNS = ("origin", "start", "size", "stride", "shared")
-_ATOMIC_OPERATIONS = "add min max and or xor exch cas inc dec"
-# Spaces are told apart by address. Caching and ordering mean nothing when accesses are immediate.
-_WITHOUT_EFFECT = frozenset(
-    [
-        "global",
-        "shared",
-        "shared::cta",
-        "local",
-        "const",
-        "v2",
-        "v4",
-        "v8",
-        "nc",
-        "ca",
-        "cg",
-        "cs",
-        "lu",
-        "cv",
-        "wb",
-        "wt",
-        "volatile",
-        "weak",
-        "relaxed",
-        "acquire",
-        "release",
-        "acq_rel",
-        "cta",
-        "gpu",
-        "sys",
-        "noftz",
-        "wgmma",
-    ]
+_HALVES = "f16 f16x2 bf16 bf16x2"
+_ATOMIC_TYPES = {
+    **dict.fromkeys(("and", "or", "xor", "exch"), "b32 b64"),
+    **dict.fromkeys(("inc", "dec"), "u32"),
+    **dict.fromkeys(("min", "max"), f"u32 s32 u64 s64 {_HALVES}"),
+    "add": f"u32 s32 u64 s64 f32 f64 {_HALVES}",
+    "cas": "b16 b32 b64",
+}
+SPACE, SCOPE = "global|shared(::cta)?|local|const|param(::entry)?", "cta|gpu|sys"
+# An access has at most one modifier of each kind. Caching changes no value.
+_MODIFIERS = (
+    *(r"[bsu]\d+|b?f16(x2)?|f32|f64", "v[248]", SPACE, SCOPE),
+    *("weak|volatile|relaxed|acquire|release|acq_rel", "nc", "c[agsv]|lu|w[bt]", r"L1::\w+"),
+    *(r"L2::evict_\w+", r"L2::\d+B", "L2::cache_hint", "partial|copy|wgmma"),
 )
 _MAY_GIVE_ADDRESS = frozenset({"mov", "cvta", "cvt", "add", "sub", "selp", "and", "or", "xor"})
 _UNKNOWN = -1
-# A stamp is a barrier phase, shifted left by 8, and one of these or a warp's number.
-_SEVERAL_WARPS, _ATOMIC = 32, 128
+
+
+def modifiers_of(issued: Instruction, *kinds: str) -> list[str]:
+    """Its modifier for each pattern, or an empty string. One that has any other is refused."""
+    left, found = list(issued.modifiers), []
+    for kind in kinds:
+        word = next((word for word in left if re.fullmatch(kind, word)), "")
+        found.append(left.pop(left.index(word)) if word else "")
+    if left:
+        raise lacking(issued)
+    return found
 
 
 class Provenance:
-    """The regions that each register may point into. Knowing the one saves a lookup by lane."""
+    """The regions that each register may point into. Knowing the one saves a lookup by lane.
 
-    def __init__(
-        self, machine: Machine, instructions: Sequence[Instruction], pointers: frozenset[Slot]
-    ) -> None:
-        self._machine, self._pointers = machine, pointers
+    Region 0 is all of shared memory. Then come the variables, and then the arguments' arrays.
+    """
+
+    def __init__(self, instructions: Sequence[Instruction], pointers: frozenset[Slot]) -> None:
+        named = (leaf for issued in instructions for leaf in leaves(issued.operands))
+        self.variables = list(dict.fromkeys(leaf for leaf in named if isinstance(leaf, Variable)))
+        self.slots = sorted(pointers, key=str)
+        self.numbers = {key: at for at, key in enumerate([*self.variables, *self.slots], 1)}
         self._regions: defaultdict[Register, set[int]] = defaultdict(set)
         changed = True
         while changed:
             changed = False
-            for made in instructions:
-                found = self._given_by(made)
-                for target in made.targets:
+            for issued in instructions:
+                found = self._given_by(issued)
+                for target in issued.targets if found else ():
                     changed |= not found <= self._regions[target]
                     self._regions[target] |= found
 
-    def _given_by(self, made: Instruction) -> set[int]:
-        if made.opcode == "mad":
-            return self._of(made.sources[2:])
-        if made.opcode in _MAY_GIVE_ADDRESS:
-            return self._of(made.sources)
-        is_fetched = made.opcode in (*ACCESSES, "shfl") and made.types[-1:] != ["f64"]
-        return {_UNKNOWN} if is_fetched and any(t.bits == 64 for t in made.targets) else set()
+    def _given_by(self, issued: Instruction) -> set[int]:
+        if issued.opcode == "mad":
+            return self._of(issued.sources[2:])
+        if issued.opcode in _MAY_GIVE_ADDRESS:
+            return self._of(issued.sources)
+        is_fetched = issued.opcode in (*ACCESSES, "shfl") and issued.types[-1:] != ["f64"]
+        return {_UNKNOWN} if is_fetched and any(t.bits == 64 for t in issued.targets) else set()
 
     def _of(self, operand: Operand) -> set[int]:
-        found = set()
-        for leaf in leaves(operand):
-            if isinstance(leaf, Register):
-                found |= self._regions[leaf]
-            elif isinstance(leaf, Variable):
-                found.add(self._machine.region_of(leaf))
-            elif isinstance(leaf, Parameter) and leaf.position in self._pointers:
-                found.add(self.of_argument(leaf.position))
-        return found
+        if isinstance(operand, tuple):
+            return set().union(*map(self._of, operand))
+        if isinstance(operand, Address) and isinstance(operand.base, Parameter):
+            slots = operand.base.position, (operand.base.position, operand.offset & -8)
+            return {self.numbers[slot] for slot in slots if slot in self.numbers}
+        if isinstance(operand, Address):
+            return self._of(operand.base)
+        if isinstance(operand, Variable):
+            return {self.numbers[operand]}
+        return self._regions[operand] if isinstance(operand, Register) else set()
 
-    def of_argument(self, position: int) -> int:
-        return 1 + len(self._machine.variables) + position
+    def region(self, access: Instruction) -> int:
+        """A number below 0 where only the address can tell."""
+        found = self._of(access.sources[:1])
+        if len(found) == 1 and _UNKNOWN not in found:
+            return next(iter(found))
+        if any(word.startswith("shared") for word in access.modifiers):
+            return 0
+        return NOT_SHARED if "global" in access.modifiers else ANY_REGION
 
-    def region(self, made: Instruction) -> int | None:
-        found = self._of(address_of(made))
-        return found.pop() if len(found) == 1 and _UNKNOWN not in found else None
-
-    def may_be_in(self, space: str, made: Instruction) -> bool:
-        variables, region = self._machine.variables, self.region(made)
-        if region is not None:
-            return region <= len(variables) and variables[region - 1].space == space
-        named = {word.partition(":")[0] for word in made.modifiers} & {"global", "shared", "local"}
-        return named <= {space} and any(variable.space == space for variable in variables)
-
-
-def variables_in(instructions: Sequence[Instruction]) -> list[Variable]:
-    named = (leaf for made in instructions for leaf in leaves(made.operands))
-    return list(dict.fromkeys(leaf for leaf in named if isinstance(leaf, Variable)))
+    def is_shared(self, access: Instruction) -> bool:
+        region = self.region(access)
+        is_variable = 0 < region <= len(self.variables)
+        return not region or (is_variable and self.variables[region - 1].space == "shared")
 
 
 def may_update(
     instructions: Sequence[Instruction], pointers: frozenset[Slot], position: int
 ) -> bool:
     """Whether an atomic may reach the array that the kernel gets at `position`."""
-    if not (atomics := [made for made in instructions if made.opcode in ATOMICS]):
+    if not (atomics := [issued for issued in instructions if issued.opcode in ATOMICS]):
         return False
-    provenance = Provenance(Machine(variables_in(instructions)), instructions, pointers)
-    own = provenance.of_argument(position)
-    return any(provenance.region(made) in (own, None) for made in atomics)
+    provenance = Provenance(instructions, pointers)
+    reaching = provenance.numbers[position], ANY_REGION, NOT_SHARED
+    return any(provenance.region(atomic) in reaching for atomic in atomics)
 
 
-def address_of(made: Instruction) -> Address:
-    address = made.sources[0]
-    if not isinstance(address, Address):
-        raise TypeError("an access needs an address in brackets")
-    return address
+def _polled(order: list[flow.Block | flow.Loop]) -> Iterator[Operand]:
+    """The addresses that a loop reads again and again as volatile, while it stores nothing."""
+    for loop in (item for item in order if isinstance(item, flow.Loop)):
+        yield from _polled(loop.body)
+        body = [issued for block in loop.blocks for issued in block.instructions]
+        written = {target for issued in body for target in issued.targets}
+        if not any(issued.opcode == "st" for issued in body):
+            places = (issued.sources[0] for issued in body if "volatile" in issued.modifiers)
+            yield from (place for place in places if written.isdisjoint(registers_in(place)))
 
 
-class _Place(NamedTuple):
-    """Host addresses: of an access's first element, and of that element's stamps."""
+def ordering_flags(
+    blocks: list[flow.Block], order: list[flow.Block | flow.Loop], provenance: Provenance
+) -> dict[Instruction, int]:
+    """Which accesses are atomic, and which acquire or release.
 
-    data: Value
-    stamps: Value | None
-    is_shared: Value
-    given: Value  # as the kernel has it
+    In global memory, an atomic releases if it says so or a fence comes before it. A read that
+    starts a loop of compare-and-swap counts as atomic, since the loop is right whatever it gave.
+    """
+    everything = [issued for block in blocks for issued in block.instructions]
+    used = {register for issued in everything for register in issued.reads}
+    used |= {block.test for block in blocks if block.test}
+    polled = set(_polled(order))
+    swapped = {issued.sources[0] for issued in everything if "cas" in issued.modifiers}
+    has_fence = any(issued.opcode == "fence" for issued in everything)
+    flags, fenced = {}, 0
+    for issued in everything:
+        words = set(issued.modifiers)
+        if issued.opcode == "fence" and fenced != ordering.RELEASES:
+            fenced = ordering.RELEASES | (ordering.RELEASES_TO_BLOCK if "cta" in words else 0)
+        if issued.opcode not in ACCESSES or not issued.sources:
+            continue
+        reads, is_shared = issued.opcode != "st", provenance.is_shared(issued)
+        is_strong = issued.opcode in ATOMICS or bool(words & {"relaxed", "acquire", "release"})
+        is_strong |= reads and "volatile" in words and issued.sources[0] in polled
+        own = ordering.ATOMIC if is_strong or (reads and issued.sources[0] in swapped) else 0
+        own |= ordering.BLOCK_SCOPE if "cta" in words else 0
+        if is_strong and not used.isdisjoint(issued.targets):
+            may_acquire = is_shared or has_fence or words & {"acquire", "acq_rel", "volatile"}
+            own |= ordering.ACQUIRES if may_acquire else 0
+        if issued.opcode not in ("ld", "ldu") and (is_strong or "volatile" in words):
+            own |= ordering.RELEASES if is_shared or words & {"release", "acq_rel"} else fenced
+        flags[issued] = own
+    if any(own & ordering.ACQUIRES for own in flags.values()):
+        return flags
+    return {issued: own & ~ordering.RELEASES for issued, own in flags.items()}
 
 
 class Access:
-    def __init__(self, threads: Threads, step: Step, provenance: Provenance, on: Value) -> None:
-        made = step.instruction
-        hints = {word for word in made.modifiers if word.startswith(("L1::", "L2::"))}
-        operation = [step.which(_ATOMIC_OPERATIONS)] if made.opcode in ATOMICS else []
-        if set(made.modifiers) - hints - _WITHOUT_EFFECT != {step.type, *operation}:
-            raise lacking(made)
-        self._threads, self._step, self._builder = threads, step, step.builder
-        self.size, self.count = step.bits // 8, int(step.which("v2 v4 v8")[1:] or 1)
-        if not self.size or (operation and self.count > 1):
-            raise lacking(made)
-        self._region = provenance.region(made)
-        self._place = self._located(provenance, on)
-        self.address = self._place.data
+    """`partial`, `copy` and `wgmma` are modifiers that only lowered instructions have."""
 
-    def _site(self, kind: FaultKind) -> Site:
-        made = self._step.instruction
-        return Site(kind, made.location, ACCESSES[made.opcode], self._region)
+    def __init__(self, machine: Machine, issued: Instruction, region: int, flags: int) -> None:
+        is_atomic = issued.opcode in ATOMICS
+        more = ("|".join(_ATOMIC_TYPES), "noftz") if is_atomic else ()
+        self._type, vector, *words = modifiers_of(issued, *_MODIFIERS, *more)
+        self._size, self._count = TYPE_BITS[self._type] // 8, int(vector[1:] or 1)
+        self._name = tuple(filter(None, (words[-2], self._type, words[-1]))) if is_atomic else ()
+        span = self._size * self._count
+        if span > 4 * DATA_WORDS or (is_atomic and not self._is_listed(words[-2], words[-1], span)):
+            raise lacking(issued)
+        self._group = next((word for word in ("copy", "wgmma") if word in words), "")
+        kind = "in flight" if self._group else "atomic" if flags & ordering.ATOMIC else "plain"
+        kind = "plain" if kind == "atomic" and issued.opcode not in ("ld", "ldu") else kind
+        self._form, self._region = Form(span, region >= 0, kind, "partial" in words), region
+        site = machine.site(Site(issued.location, ACCESSES[issued.opcode], region))
+        flags |= ordering.OF_WARPGROUP if "wgmma" in words else 0
+        self._opcode, self._stamp = issued.opcode, site << ordering.SITE_SHIFT | flags
 
-    def _located(self, provenance: Provenance, on: Value) -> _Place:
-        threads, builder, made = self._threads, self._builder, self._step.instruction
-        machine, span = threads.machine, self.size * self.count
-        given = self._step.integer(address_of(made), "u64")
-        if self._region is not None:
-            region = builder.const(self._region, "i64")
+    def _is_listed(self, operation: str, noftz: str, span: int) -> bool:
+        is_half, is_vector = self._type in _HALVES.split(), self._count > 1
+        if self._type not in _ATOMIC_TYPES.get(operation, "").split():
+            return False
+        if is_half:
+            return bool(noftz) and span <= 16 and (operation == "add" or is_vector)
+        return span <= 16 if self._type == "f32" else not (noftz or is_vector)
+
+    def post(self, threads: Threads, step: Step, on: Value) -> None:
+        state, index, (address, *operands) = (
+            threads.machine.state,
+            threads.index,
+            step.instruction.sources,
+        )
+        if not isinstance(address, Address):
+            raise TypeError("an access needs an address in brackets")
+        length = step.builder.const(self._form.span, "i32")
+        if self._form.is_partial:
+            given = step.integer(operands[0], "u32")
+            step.fail((given < 0) | (given > length), "copies more bytes than the copy's size")
+            length = given.at_least(0).at_most(length)
+            for word in range(self._form.span // 4):
+                state.row(f"data {word}")[index] = 0
+        elif self._opcode not in ("ld", "ldu"):
+            self._post_data(threads, step, operands[0], 0)
+        if "cas" in self._name:
+            self._post_data(threads, step, operands[1], SECOND_OPERAND)
+        if self._group:
+            state.row("counter")[index] = state.address_in(f"awaited {self._group}", index)
+            state.row("ticket")[index] = state.row(f"committed {self._group}")[index]
+        state.row("address")[index] = step.integer(address, "u64")
+        state.row("length")[index] = on.select(length, 0)
+
+    def _post_data(self, threads: Threads, step: Step, operand: Operand, start: int) -> None:
+        words: defaultdict[int, list[Value]] = defaultdict(list)
+        for slot, part in zip(range(self._count), leaves(operand), strict=True):
+            word, byte = divmod(start + slot * self._size, 4)
+            value = step.integer(part, self._type if self._size > 2 else f"b{8 * self._size}")
+            words[word].append(value << 8 * byte if byte else value)
+            if self._size == 8:
+                words[word + 1].append(value >> 32)
+        for word, parts in words.items():
+            threads.machine.state.row(f"data {word}")[threads.index] = reduce(Value.__or__, parts)
+
+    def combine(self, machine: Machine) -> None:
+        arguments = machine.state, self._stamp, self._region, machine.lanes
+        if self._name:
+            transfers.update(*arguments, form=self._form, name=self._name)
         else:
-            region = is_below(given, 2**32).select(given >> 22, shifted_right(given, 40))
-            region = (region < machine.setting("regions")).select(region, 0)
-            if "global" in made.modifiers:  # region 0 is all of shared memory
-                given = region.eq(0).select(0, given)
-
-        def column(name: str) -> Value:
-            at = region * len(REGION_COLUMNS) + REGION_COLUMNS.index(name)
-            return builder.load(builder.buffer("regions", "i64"), at)
-
-        offset = given - column("origin")
-        inside = (offset >= 0) & (offset <= column("size") - span)
-        aligned = (offset & span - 1).eq(0)
-        threads.fail(on & ~inside, self._site("bounds"), given)
-        if span > 1:
-            threads.fail(on & ~aligned, self._site("alignment"), given)
-        data, on, spare = column("start") + offset, on & inside, machine.setting("spare")
-        if provenance.may_be_in("local", made):
-            data += threads.index * column("stride")
-        is_shared, stamps = on & column("shared").ne(0), None
-        if provenance.may_be_in("shared", made):
-            stamps = (data - machine.setting("shared") << 3) + machine.setting("stamps")
-            stamps = is_shared.select(stamps, spare)
-        return _Place(on.select(data, spare), stamps, is_shared, given)
-
-    def _address(self, element: int) -> Value:
-        return self._place.data + element * self.size
-
-    def _word(self, operand: Operand) -> Value:
-        return self._step.integer(operand, f"b{self._step.bits}")
-
-    def perform(self) -> list[Value]:
-        """The values that it gives."""
-        step, builder, sources = self._step, self._builder, self._step.instruction.sources
-        old = [builder.peek(self._address(element), self.size) for element in range(self.count)]
-        if step.opcode in ("ld", "ldu"):
-            self._check_race(None)
-            return [as_type(value, step.type) for value in old]
-        if step.opcode == "st":
-            new = [self._word(part) for part in leaves(sources[1])]
-        else:
-            new = [as_type(self._updated(old[0], *sources[1:]), f"b{step.bits}")]
-        changes = builder.const(False, "bool")
-        for element, (before, after) in enumerate(zip(old, new, strict=True)):
-            builder.poke(self._address(element), after, self.size)
-            changes |= before.ne(after)
-        self._check_race(changes)
-        return old if step.opcode == "atom" else []
-
-    def _updated(self, held: Value, operand: Operand, *more: Operand) -> Value:
-        step, operation = self._step, self._step.which(_ATOMIC_OPERATIONS)
-        if step.type in FLOATS.split():
-            if operation != "add":
-                raise lacking(step.instruction)
-            stored = elements(
-                Step(step.instruction, step.builder, lambda *_: held, step.choice), ""
+            (transfers.store if self._opcode == "st" else transfers.load)(
+                *arguments, form=self._form
             )
-            pairs = list(zip(stored, elements(step, operand), strict=True))
-            if step.type != "f32":
-                return packed(step, [plain_sum(step, a, b) for a, b in pairs], step.type)
-            ((a, b),) = pairs  # in global memory, subnormals are flushed
-            return self._place.is_shared.select(
-                a + b, flushed(flushed(a, "f32") + flushed(b, "f32"), "f32")
-            )
-        a, b = as_type(held, step.type), step.integer(operand)
-        if operation == "cas":
-            return a.eq(b).select(step.integer(more[0]), a)
-        if operation in ("min", "max"):
-            return extremum(operation, step.type, a, b)
-        if operation in LOGIC:
-            return LOGIC[operation](a, b)
-        return {
-            "add": a + b, "exch": b, "inc": is_below(a, b).select(a + 1, 0),
-            "dec": (a.eq(0) | is_below(b, a)).select(b, a - 1),
-        }[operation]  # fmt: skip
 
-    def _check_race(self, changes: Value | None) -> None:
-        """Warps move in step here, which would hide a missing barrier, so races are looked for.
+    def collect(self, threads: Threads, step: Step) -> list[Value]:
+        def element(slot: int) -> Value:
+            word, byte = divmod(slot * self._size, 4)
+            value = threads.machine.state.row(f"data {word}")[threads.index]
+            if self._size == 8:
+                high = threads.machine.state.row(f"data {word + 1}")[threads.index]
+                return widened(value, signed=False) | high.to("i64") << 32
+            return as_type(value >> 8 * byte if byte else value, self._type)
 
-        Each shared byte has stamps of its last write and read. Two warps race if one changes what
-        the other touches in the same phase. Only an element's first byte is stamped.
-        """
-        # A loop of compare-and-swap starts from a plain read, and is right whatever that gave.
-        if self._place.stamps is None or self._step.has("cas"):
-            return
-        threads, builder = self._threads, self._builder
-        phase, warp = threads.machine.status("phase").to("i32") << 8, threads.number >> 5
-
-        def is_anothers(stamp: Value) -> Value:
-            return (stamp & -256).eq(phase) & (stamp & 63).ne(warp)
-
-        for element in range(self.count):
-            at = self._place.stamps + 8 * element * self.size
-            stamps = builder.peek(at, 8)
-            write, read = stamps.to("i32"), (stamps >> 32).to("i32")
-            own = phase | is_anothers(read if changes is None else write).select(
-                _SEVERAL_WARPS, warp
-            )
-            if changes is None:  # several plain writes that did not race wrote one value
-                races = is_anothers(write) & (write & 255).ne(_SEVERAL_WARPS)
-                builder.poke(at + 4, own, 4)
-            elif self._step.opcode in ATOMICS:
-                races = (is_anothers(write) & (write & _ATOMIC).eq(0)) | (
-                    changes & is_anothers(read)
-                )
-                builder.poke(at, own | _ATOMIC, 4)
-            else:
-                races = changes & (is_anothers(write) | is_anothers(read))
-                builder.poke(at, own, 4)
-            threads.fail(self._place.is_shared & races, self._site("race"), self._place.given)
+        return [] if self._opcode in ("st", "red") else list(map(element, range(self._count)))

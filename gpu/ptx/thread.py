@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+import math
+from typing import NamedTuple, Protocol
 
 from ulpgate.approximations.codegen.ir import Buffer, Builder, Type, Value
 from ulpgate.gpu.ptx.kernel import (
@@ -12,6 +12,7 @@ from ulpgate.gpu.ptx.kernel import (
     WARP,
     Address,
     Immediate,
+    Kernel,
     Location,
     Operand,
     Parameter,
@@ -20,29 +21,24 @@ from ulpgate.gpu.ptx.kernel import (
     UnsupportedError,
     Variable,
 )
+from ulpgate.gpu.ptx.ordering import MAX_SITES
 from ulpgate.gpu.ptx.parser import code_of
+from ulpgate.gpu.ptx.state import State
 from ulpgate.gpu.ptx.table import Step, as_type
+from ulpgate.gpu.ptx.transfers import origin
 
-# The words of the output `status`. The first three place the first fault, if there was one.
-STATUS = ("site", "block", "stuck", "steps", "phase", "waiting", "barrier", "logged")
 # What is read where a GPU would give anything: 3.4e38 as an f32 or a bf16, and NaN as an f16.
 UNDEFINED = 0x7F7F7F7F
-FaultKind = Literal["bounds", "alignment", "race", "barrier", "steps", "trap", "other"]
 SHARED_START = 1024  # a GPU keeps the shared memory below this for itself
 
 
 class Site(NamedTuple):
-    """A place where a run can fail, and how. `action` is a verb, such as `reads`."""
+    """A place where a run can fail. `action` is a verb, such as `reads`, or all that went wrong."""
 
-    kind: FaultKind
     location: Location | None
     action: str = ""
-    region: int | None = None
-
-
-def origin(region: int, is_argument: bool) -> int:
-    """A region's first address. Those of variables fit in 32 bits, as shared addresses must."""
-    return region << (40 if is_argument else 22)
+    region: int = 0  # that it reaches, if above 0
+    is_bulk: bool = False
 
 
 def address_of_variable(variables: list[Variable], wanted: Variable) -> int:
@@ -62,51 +58,38 @@ def address_of_variable(variables: list[Variable], wanted: Variable) -> int:
     return end + -end % 1024
 
 
-@dataclass
 class Machine:
-    """One translation's state. Region 0 is nowhere; then come variables, and then arguments."""
+    """One translation's state. `kept` has the registers that outlive a stretch of code."""
 
-    variables: list[Variable]
-    builder: Builder = field(default_factory=Builder)
-    settings: dict[str, int] = field(default_factory=dict)  # the words of the input `settings`
-    sites: list[Site] = field(default_factory=list)  # a fault's number is 1 for the first
-    _homes: dict[object, Buffer] = field(default_factory=dict)
+    def __init__(self, kernel: Kernel, variables: list[Variable], arch: int) -> None:
+        self.variables, self.arch, self.builder = variables, arch, Builder()
+        self.settings: dict[str, int] = {}  # the words of the input `settings`
+        self.sites = [Site(None)]
+        self.exchanges: dict[str, int] = {}  # a number for each form of warp instruction
+        self.kept: set[Register] = set()
+        self._homes: dict[Register, Buffer] = {}
+        self.state = State(self.setting("state"))
+        most = min(math.prod(kernel.required_block or [kernel.most_threads]), MAX_THREADS)
+        self._most_lanes = most + -most % WARP
+        # A count that is known now saves each loop its test of the bounds.
+        is_known = kernel.required_block is not None
+        self.lanes = self.state.const(self._most_lanes) if is_known else self.state["lanes"]
 
     def setting(self, name: str) -> Value:
         slot = self.settings.setdefault(name, len(self.settings))
         return self.builder.load(self.builder.buffer("settings", "i64"), slot)
 
-    def status(self, name: str) -> Value:
-        return self.builder.load(self.builder.buffer("status", "i64", "output"), STATUS.index(name))
-
-    def set_status(self, name: str, value: Value | int) -> None:
-        self.set_word(self.builder.buffer("status", "i64", "output"), STATUS.index(name), value)
-
-    def set_word(self, buffer: Buffer, index: Value | int, value: Value | int) -> None:
-        at, word = self.builder.alike(index, value, self.builder.block)[:2]
-        self.builder.store(buffer, at, word)
-
-    def per_thread(self, key: object, type: Type) -> Buffer:
-        if key not in self._homes:
-            self._homes[key] = self.builder.scratch(type, MAX_THREADS)
-        return self._homes[key]
+    def home(self, register: Register) -> Buffer:
+        if register not in self._homes:
+            type: Type = "i64" if register.bits == 64 else "i32"
+            self._homes[register] = self.builder.scratch(type, self._most_lanes)
+        return self._homes[register]
 
     def site(self, site: Site) -> int:
+        if len(self.sites) >= MAX_SITES:
+            raise UnsupportedError(f"the kernel has over {MAX_SITES:,} accesses and checks")
         self.sites.append(site)
-        return len(self.sites)
-
-    def fail_block(self, test: Value, site: Site) -> None:
-        with self.builder.when(test & self.status("site").eq(0)):
-            self.set_status("site", self.site(site))
-            self.set_status("block", self.block_number())
-            self.set_status("stuck", self.status("waiting"))
-
-    def block_number(self) -> Value:
-        block = self.builder.block
-        return self.setting("atomics").ne(0).select(self.setting("blocks") - 1 - block, block)
-
-    def region_of(self, variable: Variable) -> int:
-        return 1 + self.variables.index(variable)
+        return len(self.sites) - 1
 
 
 class Collective(Protocol):
@@ -132,17 +115,17 @@ class Threads:
         self.written: dict[Register, Value] = {}
         self._loaded: dict[Register, Value] = {}
         self._site = self.builder.const(0, "i32")
-        self._address = self.builder.const(0, "i64")
 
-    def _home(self, register: Register) -> Buffer:
-        return self.machine.per_thread(register, "i64" if register.bits == 64 else "i32")
+    def address_of(self, register: Register) -> Value:
+        """Where a routine can write 32 bits of each thread's register."""
+        return self.builder.address(self.machine.home(register)) + self.index * 4
 
     def fetch(self, operand: Operand, type: str) -> Value:
         machine, builder = self.machine, self.builder
         if isinstance(operand, Register):
             held = self.written.get(operand, self._loaded.get(operand))
             if held is None:
-                held = self._loaded[operand] = builder.load(self._home(operand), self.index)
+                held = self._loaded[operand] = builder.load(machine.home(operand), self.index)
             return ~as_type(held, "pred") if operand.negated else held
         if isinstance(operand, Immediate):
             bits = max(TYPE_BITS[type], 32)
@@ -153,9 +136,10 @@ class Threads:
         if isinstance(operand, Special):
             return self._special(operand.name[1:])
         if isinstance(operand, Address) and isinstance(parameter := operand.base, Parameter):
-            if not 0 <= operand.offset < 8:
-                raise UnsupportedError("the simulator lacks parameters of more than 8 bytes")
-            return machine.setting(f"parameter {parameter.position}") >> 8 * operand.offset
+            word, byte = divmod(operand.offset, 8)
+            if operand.offset not in range(parameter.size) or 8 * byte + TYPE_BITS[type] > 64:
+                raise ValueError("this is no part of the parameter")
+            return machine.setting(f"parameter {parameter.position} {word}") >> 8 * byte
         if isinstance(operand, Address):
             base = self.fetch(operand.base, "u64")
             is_wide = base.type.endswith("64")
@@ -170,7 +154,7 @@ class Threads:
         if group == "tid" and axis in ("x", "y", "z"):
             return self.builder.load(self.builder.buffer(name, "i32"), self.index)
         if group == "ctaid" and axis in ("x", "y", "z"):
-            number = machine.block_number()
+            number = machine.state["block"]
             for before in "xyz"[: "xyz".index(axis)]:
                 number = number / machine.setting(f"nctaid.{before}")
             return number % machine.setting(f"nctaid.{axis}")
@@ -186,31 +170,24 @@ class Threads:
         return known[name]
 
     def write(self, register: Register, value: Value, guard: Value | None) -> None:
+        if value.type == "i64" and register.bits < 64:
+            value = value.to("i32")
         if guard is not None:
             type = "pred" if register.bits == 1 else f"b{max(register.bits, 32)}"
             value = guard.select(as_type(value, type), as_type(self.fetch(register, type), type))
         self.written[Register(register.name, register.bits)] = value
 
-    def fail(self, test: Value, site: Site, address: Value | None = None) -> None:
-        first = test & self._site.eq(0)
-        self._site = first.select(self.machine.site(site), self._site)
-        if address is not None:
-            self._address = first.select(address, self._address)
+    def fail(self, test: Value, site: Site) -> None:
+        self._site = (test & self._site.eq(0)).select(self.machine.site(site), self._site)
 
-    def finish(self, kept: set[Register]) -> None:
+    def finish(self) -> None:
         """Stores the registers that later code reads, and reports the first fault."""
         machine, builder = self.machine, self.builder
         for register, value in self.written.items():
-            if register in kept:
+            if register in machine.kept:
                 if value.type == "bool":
                     value = value.select(builder.const(1, "i32"), 0)
                 word = as_type(value, f"b{max(register.bits, 32)}")
-                builder.store(self._home(register), self.index, word)
-        if self._site.op == "const":
-            return
-        failed = self._site.ne(0) & self.active
-        with builder.when(failed & machine.status("site").eq(0)):
-            for name, value in (("site", self._site.to("i64")), ("address", self._address)):
-                builder.store(builder.buffer(f"fault {name}", "i64", "output"), self.index, value)
-            machine.set_status("site", -1)  # each thread's own is in those outputs
-            machine.set_status("block", machine.block_number())
+                builder.store(machine.home(register), self.index, word)
+        if not self._site.holds(0):
+            machine.state.fail(self._site.ne(0), "stated", self._site, self.index)

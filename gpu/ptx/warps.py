@@ -1,66 +1,187 @@
-"""Instructions by which threads exchange values: shuffles, votes and reductions.
+"""Instructions at which threads wait for one another: barriers, shuffles, votes and reductions.
 
-Every thread first posts its operand, or `ABSENT` if it does not take part.
+Each ends a basic block. A thread leaves its operands in the state and sleeps, with its position
+negated. A routine wakes those whose partners have all come, and writes their results.
 """
 
-from collections.abc import Callable
+from __future__ import annotations
 
-from ulpgate.approximations.codegen.ir import Buffer, Value
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ulpgate.approximations.codegen.ir import Value
+from ulpgate.gpu.ptx import races
 from ulpgate.gpu.ptx.integers import LOGIC, extremum
-from ulpgate.gpu.ptx.kernel import WARP, Instruction, Operand
-from ulpgate.gpu.ptx.table import Step, lacking, widened
-from ulpgate.gpu.ptx.thread import UNDEFINED, Threads
+from ulpgate.gpu.ptx.kernel import WARP, Instruction
+from ulpgate.gpu.ptx.ordering import SITE_SHIFT, add_event, joined, masks_of, pass_barrier, stamped
+from ulpgate.gpu.ptx.state import Record, State, routine
+from ulpgate.gpu.ptx.table import Step, lacking
+from ulpgate.gpu.ptx.thread import UNDEFINED, Machine, Site, Threads
 
-EXCHANGES = frozenset({"shfl", "vote", "redux", "match", "activemask", "bar.red"})
-ABSENT = UNDEFINED - 2**32  # negative, which no posted value is
-_MODIFIERS = frozenset(
-    [
-        "sync",
-        "up",
-        "down",
-        "bfly",
-        "idx",
-        "all",
-        "any",
-        "uni",
-        "ballot",
-        "add",
-        "min",
-        "max",
-        "and",
-        "or",
-        "xor",
-        "popc",
-        "b32",
-        "u32",
-        "s32",
-        "pred",
-    ]
-)
+BARRIERS = 16
+BARRIER = ("arrived", "ran on", "expected", "total", "warps", "new warps", "event", "last", "site")
+# What a thread waits for. Higher numbers are the kernel's forms of warp instruction.
+_ARRIVES, _SYNCS, _AT_BARRIER = 1, 2, 3
+_REDUCTIONS = ("", "popc.u32", "and.pred", "or.pred")
+_WARP_FORMS = {
+    "bar.warp", "activemask.b32", "match.any.b32", "vote.ballot.b32",
+    *(f"shfl.{mode}.b32" for mode in ("up", "down", "bfly", "idx")),
+    *(f"vote.{mode}.pred" for mode in ("all", "any", "uni")),
+    *(f"redux.{name}.{type}" for name in ("add", "min", "max") for type in ("u32", "s32")),
+    *(f"redux.{name}.b32" for name in LOGIC),
+}  # fmt: skip
 
 
-def _operand(made: Instruction) -> Operand:
-    return made.sources[-1] if made.opcode == "bar.red" else made.sources[0]
+def meeting(machine: Machine, issued: Instruction) -> Barrier | Exchange:
+    is_of_warp = issued.opcode not in ("bar", "bar.red", "bar.arrive")
+    return Exchange(machine, issued) if is_of_warp else Barrier(issued)
 
 
-def board(threads: Threads) -> Buffer:
-    return threads.machine.per_thread("posted", "i64")
+def lowest_bit(mask: Value) -> Value:
+    return mask.builder.apply("ctpop", (mask & -mask) - 1)
 
 
-def posted(step: Step) -> Value:
-    made = step.instruction
-    is_partial = made.opcode == "bar.red" and len(made.sources) != 2
-    if not set(made.modifiers) <= _MODIFIERS or is_partial or str(made).startswith("match.all"):
-        raise lacking(made)
-    if made.opcode in ("vote", "bar.red"):
-        return step.integer(_operand(made), "pred").select(step.builder.const(1, "i64"), 0)
-    if made.opcode == "activemask":
-        return step.builder.const(1, "i64")
-    return widened(step.integer(_operand(made), "b32"), False)
+def _post(threads: Threads, issued: Instruction, **words: Value | int) -> None:
+    state, index = threads.machine.state, threads.index
+    words["site"] = threads.machine.site(Site(issued.location))
+    if issued.targets:
+        words["target"] = threads.address_of(issued.targets[0])
+    for name, value in words.items():
+        state.row(name.replace("_", " "))[index] = value
 
 
-def shuffle_source(threads: Threads, step: Step) -> tuple[Value, Value]:
-    """The thread that each one reads from, and whether that was in range."""
+def _wake(state: State, thread: Value) -> None:
+    position = -state.row("position")[thread]
+    state.row("position")[thread], state.row("waits for")[thread] = position, 0
+    state.builder.write(state["pending blocks"] + position.to("i64") * 8, 1, 8)
+
+
+class Barrier:
+    def __init__(self, issued: Instruction) -> None:
+        self._reduction = ".".join(issued.modifiers)
+        self._operands = issued.sources[: -1 if self._reduction else None]
+        is_reduction = issued.opcode == "bar.red"
+        if self._reduction not in (_REDUCTIONS[1:] if is_reduction else _REDUCTIONS[:1]):
+            raise lacking(issued)
+
+    def post(self, threads: Threads, step: Step, on: Value) -> None:
+        issued = step.instruction
+        number, *count = (step.integer(operand, "u32") for operand in self._operands)
+        vote = step.integer(issued.sources[-1], "pred") if self._reduction else on & False
+        _post(
+            threads, issued, waits_for=_ARRIVES if issued.opcode == "bar.arrive" else _SYNCS,
+            source=number & BARRIERS - 1, members=count[0] if count else 0,
+            value=threads.machine.state.flag(vote), reduction=_REDUCTIONS.index(self._reduction),
+        )  # fmt: skip
+
+    def combine(self, machine: Machine) -> None:
+        meet_at_barriers(machine.state, 0)
+
+
+@routine
+def meet_at_barriers(state: State, is_stuck: Value) -> None:
+    """Threads that have ended are not waited for. A count is of whole warps."""
+    builder, waits = state.builder, state.row("waits for")
+    alive, complete = builder.variable("i64"), builder.variable("i64")
+
+    def barrier_of(thread: Value) -> Record:
+        return Record(state["barriers"], BARRIER, state.row("source")[thread].to("i64"))
+
+    alive.set(0)
+    with state.threads_with("position") as thread:
+        alive.set(alive.get() + 1)
+        with builder.when(waits[thread].eq(_ARRIVES) | waits[thread].eq(_SYNCS)):
+            barrier, site = barrier_of(thread), state.row("site")[thread].to("i64")
+            count = state.row("members")[thread].to("i64")
+            # CUDA wants all threads at the same __syncthreads(), which is barrier 0.
+            is_plain = (count | state.row("source")[thread].to("i64")).eq(0)
+            is_elsewhere = is_plain & barrier["arrived"].ne(0) & barrier["site"].ne(site)
+            state.fail(is_elsewhere, "deadlock", barrier["site"], thread)
+            barrier["site"], barrier["expected"] = site, count
+            barrier["arrived"] += 1
+            barrier["total"] += state.row("value")[thread].to("i64")
+            barrier["new warps"] |= masks_of(thread)[0]
+            with builder.when((latest := state.row("latest event")[thread]).ne(barrier["last"])):
+                barrier["event"], barrier["last"] = joined(state, barrier["event"], latest), latest
+            with builder.when(waits[thread].eq(_ARRIVES)):
+                barrier["ran on"] = 1
+                _wake(state, thread)
+            with builder.when(waits[thread].ne(0)):
+                waits[thread] = _AT_BARRIER
+    complete.set(0)
+    with builder.repeat(BARRIERS) as number:
+        barrier = Record(state["barriers"], BARRIER, number)
+        with builder.when(barrier["arrived"].ne(0)):
+            is_whole = barrier["expected"].eq(0) | (barrier["expected"] >= state["lanes"])
+            barrier["warps"] |= barrier["new warps"]
+            present = is_stuck.ne(0).select(builder.apply("ctpop", barrier["warps"]) * WARP, 0)
+            is_complete = is_whole.select(
+                barrier["arrived"] >= alive.get(),
+                barrier["arrived"].at_least(present) >= barrier["expected"],
+            )
+            complete.set(complete.get() | state.flag(is_complete) << number)
+            is_pass = is_whole & is_complete & barrier["ran on"].eq(0)
+            with builder.when(state["is checked"].ne(0) & (barrier["new warps"].ne(0) | is_pass)):
+                warps = is_pass.select(-1, barrier["new warps"])
+                barrier["event"] = add_event(state, warps, -1, barrier["event"])
+                with builder.when(is_pass):
+                    pass_barrier(state, barrier["event"])
+            barrier["new warps"] = 0
+    with builder.when((complete.get() | is_stuck).ne(0)), state.threads_with("waits for") as thread:
+        is_here, barrier = waits[thread].eq(_AT_BARRIER), barrier_of(thread)
+        is_deadlock = is_here & complete.get().eq(0)
+        state.fail(is_deadlock, "deadlock", state.row("site")[thread].to("i64"), thread)
+        with builder.when(is_here & (complete.get() >> _lane(state, "source", thread) & 1).ne(0)):
+            state.row("latest event")[thread] = barrier["event"]
+            with builder.when((reduction := state.row("reduction")[thread]).ne(0)):
+                total = barrier["total"]
+                holds = reduction.eq(2).select(total.eq(barrier["arrived"]), total.ne(0))
+                result = reduction.eq(1).select(total, state.flag(holds))
+                builder.write(state.row("target")[thread], result, 4)
+            _wake(state, thread)
+    with builder.repeat(BARRIERS) as number, builder.when((complete.get() >> number & 1).ne(0)):
+        for name in BARRIER:
+            Record(state["barriers"], BARRIER, number)[name] = 0
+    state["barrier bits"] = complete.get().eq(0).select(state["barrier bits"], 0)
+
+
+def _lane(state: State, row: str, thread: Value) -> Value:
+    return state.row(row)[thread].to("i64") & WARP - 1
+
+
+class Exchange:
+    """Threads meet if they have the same form of instruction and mask, even on other paths."""
+
+    def __init__(self, machine: Machine, issued: Instruction) -> None:
+        self._form = str(issued).replace(".sync", "")
+        has_mask = issued.opcode in ("bar.warp", "activemask") or "sync" in issued.modifiers
+        if self._form not in _WARP_FORMS or not has_mask:
+            raise lacking(issued)
+        self._kind = machine.exchanges.setdefault(
+            self._form, _AT_BARRIER + 1 + len(machine.exchanges)
+        )
+
+    def post(self, threads: Threads, step: Step, on: Value) -> None:
+        issued, state = step.instruction, threads.machine.state
+        words: dict[str, Value | int] = {"waits_for": self._kind, "members": 0}
+        if issued.opcode != "activemask":
+            words["members"] = step.integer(issued.sources[-1], "b32")
+        if issued.opcode == "vote":
+            words["value"] = state.flag(step.integer(issued.sources[0], "pred"))
+        elif issued.opcode not in ("activemask", "bar.warp"):
+            words["value"] = step.integer(issued.sources[0], "b32")
+        if issued.opcode == "shfl":
+            words["source"], in_range = _shuffle_source(threads, step)
+            for flag in issued.targets[1:]:
+                threads.write(flag, in_range, None)
+        _post(threads, issued, **words)
+
+    def combine(self, machine: Machine) -> None:
+        meet_in_warps(machine.state, self._kind, 0, form=self._form)
+
+
+def _shuffle_source(threads: Threads, step: Step) -> tuple[Value, Value]:
+    """The lane that each thread reads from, and whether that was in range."""
     lane = threads.number & WARP - 1
     given, limits = (step.integer(operand, "b32") for operand in step.instruction.sources[1:3])
     distance, segment = given & 31, limits >> 8 & 31
@@ -71,48 +192,97 @@ def shuffle_source(threads: Threads, step: Step) -> tuple[Value, Value]:
         "idx": first | distance & others,
     }[step.which("up down bfly idx")]  # fmt: skip
     in_range = source >= bound if step.has("up") else source <= bound
-    return (threads.number - lane + in_range.select(source, lane)).to("i64"), in_range
+    return in_range.select(source, lane), in_range
 
 
-def exchanged(threads: Threads, step: Step) -> list[Value]:
-    made, builder = step.instruction, step.builder
-    has_members = step.has("sync") and made.opcode != "bar.red"
-    members = step.integer(made.sources[-1], "b32") if has_members else builder.const(-1, "i32")
-    if made.opcode == "shfl":
-        source, in_range = shuffle_source(threads, step)
-        is_member = (members >> (source.to("i32") & 31) & 1).ne(0)
-        value = is_member.select(builder.load(board(threads), source).to("i32"), UNDEFINED)
-        return [value, in_range][: len(made.targets)]
+@routine
+def meet_in_warps(state: State, kind: Value, is_stuck: Value, *, form: str) -> None:
+    """When no thread can run, a warp's earliest instruction goes ahead without those it lacks."""
+    builder, position, members = state.builder, state.row("position"), state.row("members")
+    alive, waiting, group, earliest = (builder.variable("i64") for _ in range(4))
+    with builder.repeat(state["lanes"] >> 5) as warp:
+        first = warp * WARP
+        for variable, start in ((alive, 0), (waiting, 0), (earliest, -(2**31))):
+            variable.set(start)
+        with builder.repeat(WARP) as lane:
+            at, waits = position[first + lane].to("i64"), state.row("waits for")[first + lane]
+            alive.set(alive.get() | state.flag(at.ne(0)) << lane)
+            waiting.set(waiting.get() | state.flag(waits.to("i64").eq(kind)) << lane)
+            earliest.set((waits > _AT_BARRIER).select(at.at_least(earliest.get()), earliest.get()))
+        with builder.loop(lambda: waiting.get().ne(0)):
+            leader = first + lowest_bit(waiting.get())
+            group.set(0)
+            with builder.repeat(WARP) as lane:
+                is_alike = members[first + lane].eq(members[leader])
+                group.set(group.get() | state.flag(is_alike) << lane & waiting.get())
+            waiting.set(waiting.get() ^ group.get())
+            is_ready = (members[leader].to("i64") & (alive.get() ^ group.get())).eq(0)
+            is_forced = is_stuck.ne(0) & position[leader].to("i64").eq(earliest.get())
+            with builder.when(is_ready | is_forced):
+                _exchange(state, form, first, group.get())
 
-    def fold(start: Value, combine: Callable[[Value, Value, Value], Value]) -> Value:
-        """Over those that take part. `combine` gets the total, a value, and its lane's bit."""
-        total, whole = threads.machine.per_thread("total", "i32"), made.opcode == "bar.red"
-        builder.store(total, threads.index, start)
-        with builder.repeat(threads.machine.setting("threads") if whole else WARP) as other:
-            value = builder.load(
-                board(threads), other if whole else (threads.index & -WARP) + other
-            )
-            bit = builder.const(1, "i32") << (other.to("i32") & 31)
-            before = builder.load(total, threads.index)
-            after = combine(before, value.to("i32"), bit)
-            builder.store(
-                total, threads.index, ((value >= 0) & (members & bit).ne(0)).select(after, before)
-            )
-        return builder.load(total, threads.index)
 
-    zero, own = builder.const(0, "i32"), posted(step).to("i32")
-    if made.opcode == "match" or step.has("uni"):
-        wanted = made.opcode == "match"
-        found = fold(zero, lambda total, v, bit: total | (v.eq(own) ^ (not wanted)).select(bit, 0))
-        return [found if wanted else found.eq(0)]
-    if made.opcode == "activemask" or step.has("ballot"):
-        return [fold(zero, lambda total, value, bit: total | -value & bit)]
-    operation = step.which("add popc min max and all or any xor")
-    operation = {"popc": "add", "all": "and", "any": "or"}.get(operation, operation)
-    if operation in ("min", "max"):
-        return [fold(own, lambda total, value, _: extremum(operation, step.type, total, value))]
-    combine = LOGIC.get(operation, Value.__add__)
-    result = fold(
-        own if operation == "and" else zero, lambda total, value, _: combine(total, value)
-    )
-    return [result.ne(0) if step.type == "pred" else result]
+@contextmanager
+def _each_of(group: Value, first: Value) -> Iterator[Value]:
+    left = group.builder.variable("i64")
+    left.set(group)
+    with group.builder.loop(lambda: left.get().ne(0)):
+        yield first + lowest_bit(left.get())
+        left.set(left.get() & left.get() - 1)
+
+
+def _exchange(state: State, form: str, first: Value, group: Value) -> None:
+    builder, values, latest = state.builder, state.row("value"), state.row("latest event")
+    opcode, operation, *type = form.split(".")
+    total, last = builder.variable("i64"), builder.variable("i64")
+
+    def lanes_with(wanted: Value | int) -> Value:
+        total.set(0)
+        with _each_of(group, first) as other:
+            total.set(total.get() | state.flag(values[other].eq(wanted)) << other - first)
+        return total.get()
+
+    result = group
+    if opcode == "bar":
+        total.set(0)
+        last.set(0)
+        with builder.when(state["is checked"].ne(0)):
+            with _each_of(group, first) as thread, builder.when(latest[thread].ne(last.get())):
+                last.set(latest[thread])
+                total.set(joined(state, total.get(), latest[thread]))
+            total.set(add_event(state, masks_of(first)[0], group, total.get()))
+    elif opcode == "vote":
+        ayes = lanes_with(1)
+        verdicts = {"all": ayes.eq(group), "any": ayes.ne(0), "uni": ayes.eq(group) | ayes.eq(0)}
+        result = state.flag(verdicts[operation]) if operation in verdicts else ayes
+    elif opcode == "redux":
+        total.set(values[first + lowest_bit(group)].to("i64"))
+        with _each_of(group & group - 1, first) as thread:
+            a, b = total.get().to("i32"), values[thread]
+            if operation in ("min", "max"):
+                total.set(extremum(operation, type[0], a, b).to("i64"))
+            else:
+                total.set(LOGIC.get(operation, Value.__add__)(a, b).to("i64"))
+        result = total.get()
+    with _each_of(group, first) as thread:
+        if opcode == "shfl":
+            result = _shuffled(state, first, group, thread)
+        elif opcode == "match":
+            result = lanes_with(values[thread])
+        if opcode == "bar":
+            latest[thread] = total.get()
+        else:
+            builder.write(state.row("target")[thread], result, 4)
+        _wake(state, thread)
+
+
+def _shuffled(state: State, first: Value, group: Value, thread: Value) -> Value:
+    source = _lane(state, "source", thread)
+    is_absent = ((group & state.row("members")[thread].to("i64")) >> source & 1).eq(0)
+
+    def undefined() -> list[Value]:
+        stamp = stamped(state, state.row("site")[thread].to("i64") << SITE_SHIFT | thread)
+        gets_junk = races.suspect(state, state["is checked"].ne(0), "inactive lane", stamp)
+        return [gets_junk.select(state["junk"].to("i32"), UNDEFINED)]
+
+    return state.builder.lazily(is_absent, undefined, [state.row("value")[first + source]])[0]

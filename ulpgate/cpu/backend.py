@@ -28,6 +28,7 @@ from ulpgate.schema.arrays import capsule_name, capsule_pointer
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 _compiling = threading.Lock()
+_LINE = 64  # bytes in a cache line
 
 
 def _round_on_host(operation: float, target: float, a: float, b: float) -> float:
@@ -80,9 +81,14 @@ class CpuKernel:
     def __init__(
         self, program: Program, lanes: int, processor: tuple[str, str], is_shared: bool = False
     ) -> None:
-        self._buffers, self._statistic_count = program.buffers, len(program.statistics)
+        buffers, self._statistic_count = program.buffers, len(program.statistics)
         self._lanes = lanes
-        self._tables = {b.name: table(b.name) for b in self._buffers if b.name.startswith(TABLE)}
+        self._tables = {b.name: table(b.name) for b in buffers if b.name.startswith(TABLE)}
+        self._named = [(slot, b) for slot, b in enumerate(buffers) if b.role != "scratch"]
+        # One array holds all scratch buffers, since a simulated kernel has thousands.
+        sizes = [(b.size + 2 * lanes) * np.dtype(NUMPY_TYPES[b.type]).itemsize for b in buffers]
+        starts = np.cumsum([0, *(size + _LINE - 1 & -_LINE for size in sizes)], dtype=np.uintp)
+        self._scratch_offsets, self._scratch_size = starts[:-1], int(starts[-1])
         text, launched = emit(program, lanes, processor[1])
         self._launched = [_shared_kernel(other, lanes, processor, True) for other in launched]
         with _compiling:
@@ -108,17 +114,18 @@ class CpuKernel:
         self, blocks: int, inputs: Mapping[str, Array], outputs: Mapping[str, int]
     ) -> dict[str, Array]:
         arrays = {STATISTICS: np.empty((blocks, self._statistic_count))}
-        for buffer in self._buffers:
+        scratch = np.zeros(self._scratch_size + _LINE, np.uint8)
+        pointers = self._scratch_offsets + (scratch.ctypes.data + _LINE - 1 & -_LINE)
+        for slot, buffer in self._named:
             kind = NUMPY_TYPES[buffer.type]
             if buffer.name in self._tables:
                 arrays[buffer.name] = self._tables[buffer.name]
             elif buffer.role == "input":
                 arrays[buffer.name] = np.ascontiguousarray(inputs[buffer.name], kind)
-            elif buffer.role == "scratch" or buffer.name in outputs:
-                size = buffer.size or outputs[buffer.name]
+            elif buffer.name in outputs:
+                size = outputs[buffer.name]
                 arrays[buffer.name] = np.zeros(size + 2 * self._lanes, kind)[:size]
-        addresses = [arrays[b.name].ctypes.data if b.name in arrays else 0 for b in self._buffers]
-        pointers = np.array(addresses, np.uintp)
+            pointers[slot] = arrays[buffer.name].ctypes.data if buffer.name in arrays else 0
         self._entry(pointers.ctypes.data, blocks, arrays[STATISTICS].ctypes.data)
         return {name: arrays[name] for name in (STATISTICS, *outputs) if name in arrays}
 

@@ -41,8 +41,10 @@ def entered(gpu: SimulatedGpu, passes_for_device: bool = True) -> Iterator[None]
     with ExitStack() as stack:
         stack.callback(in_force.reset, in_force.set(gpu))
         if "torch" in sys.modules:
+            from ulpgate.programs.cuda.extensions import SIMULATED_BUILDS
             from ulpgate.programs.torch.host_tensors import host_tensors
 
+            stack.enter_context(SIMULATED_BUILDS.applied())
             stack.enter_context(host_tensors(passes_for_device))
             if _is_installed("triton"):  # a wrapper may import it only when it is called
                 from ulpgate.programs.triton.driver import SIMULATED_DRIVER

@@ -3,18 +3,20 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ulpgate.approximations.numbers.formats import Array
 from ulpgate.gpu.ptx.fusing import without_fusing
-from ulpgate.gpu.ptx.kernel import Call, Kernel, Pointer, Struct, Variable
+from ulpgate.gpu.ptx.kernel import Call, Kernel, Location, Pointer, Struct, Variable
 from ulpgate.gpu.ptx.linker import link
-from ulpgate.gpu.ptx.parser import parse
+from ulpgate.gpu.ptx.parser import Module, parse
 from ulpgate.programs.cuda.nvcc import Unit, nvcc_name
-from ulpgate.programs.cuda.signatures import KernelName
+from ulpgate.programs.cuda.signatures import kernels_in
 from ulpgate.programs.device import current_device
+from ulpgate.programs.scanner import Definition
 
 Argument = Pointer | Struct | int
 # Given a name and an address, the array that holds the address, if any does.
@@ -32,7 +34,7 @@ class Library:
         self._kernels: dict[str, Kernel] = {}
         self.entries: list[str] = _ENTRY.findall(ptx)
 
-    def _parsed(self, entry: str) -> Any:
+    def _parsed(self, entry: str) -> Module:
         """A file may have hundreds of kernels, and reading them all would take seconds."""
         parts = _FUNCTION.split(self._ptx)
         kept = (part for part in parts if not (head := _ENTRY.match(part)) or head[1] == entry)
@@ -46,9 +48,13 @@ class Library:
                 self._variables.setdefault(name, np.frombuffer(bytearray(initial), np.uint8))
         return self._variables
 
+    @cached_property
+    def definitions(self) -> dict[str, Definition]:
+        return {one.name: one for one in kernels_in(self._unit.files.values())}
+
     def kernel(self, entry: str) -> Kernel:
         if entry not in self._kernels:
-            with current_device().faulting():
+            with current_device().faulting(self._line):
                 kernel = link(self._parsed(entry), entry)
             self._kernels[entry] = kernel if self._unit.may_fuse else without_fusing(kernel)
         return self._kernels[entry]
@@ -58,11 +64,17 @@ class Library:
         gpu = current_device()
         gpu.record.compilers[f"{nvcc_name()} for sm_{gpu.arch}"] = None
         grid, block, shared = shape
-        gpu.launch(self.kernel(entry), Call(arguments, grid, block, shared, self.variables))
+        call = Call(arguments, grid, block, shared, self.variables)
+        gpu.launch(self.kernel(entry), call, self._line)
+
+    def _line(self, location: Location) -> str:
+        """As it was compiled, since the file may have changed or gone."""
+        lines = self._unit.files.get(Path(location.file), "").split("\n")
+        return "".join(lines[location.line - 1 : location.line])
 
 
-def parameter_names(name: KernelName | None, count: int) -> Sequence[str]:
-    names = name.definition.parameter_names if name and name.definition else ()
+def parameter_names(definition: Definition | None, count: int) -> Sequence[str]:
+    names = definition.parameter_names if definition else ()
     return names if len(names) == count else [f"argument {at + 1}" for at in range(count)]
 
 

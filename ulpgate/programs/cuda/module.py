@@ -12,7 +12,6 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +27,7 @@ from ulpgate.programs.cuda.launches import (
     parameter_names,
     pointer_into,
 )
-from ulpgate.programs.cuda.nvcc import GENERATED, Unit
+from ulpgate.programs.cuda.nvcc import GENERATED, Unit, unit_of
 from ulpgate.programs.cuda.signatures import (
     DeclaredType,
     KernelName,
@@ -55,11 +54,7 @@ def cuda_module(
     `RequestError` with the compiler's first error.
     """
     words = shlex.split(flags) if isinstance(flags, str) else map(str, flags)
-    # The compiler works in another folder, and the cache must see these headers too.
-    text = re.sub(r"(?m)^-I\n", "-I", "\n".join(words)).splitlines()
-    folders = folders_of(include) + folders_of([word[2:] for word in text if word[:2] == "-I"])
-    others = tuple(word for word in text if word[:2] != "-I")
-    return CudaModule(Unit(Path(os.path.abspath(os.path.expanduser(path))), folders, others))
+    return CudaModule(unit_of(path, words, folders_of(include)))
 
 
 class _Entry(NamedTuple):
@@ -115,7 +110,7 @@ class CudaModule:
     def _launch(self, wanted: str, shape: tuple[Any, ...], *given: Any) -> None:
         library, symbol, name = self._entry(current_device().arch, wanted)
         parameters = library.kernel(symbol).parameters
-        names = parameter_names(name, len(parameters))
+        names = parameter_names(name.definition, len(parameters))
         if name.definition and len(name.definition.parameters) == len(parameters):
             given += _defaults(name.definition.parameters[len(given) :])
         if len(given) != len(parameters):

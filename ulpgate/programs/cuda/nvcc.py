@@ -26,13 +26,14 @@ COMPILE_SECONDS = 600  # PyTorch's headers alone take about a minute
 GENERATED = "generated.cu"
 # The name of a temporary folder is no part of what was compiled in it.
 _TEMPORARY = re.compile(r"/[^\s\"']*/ulpgate-sources-\w+")
-_PYTORCH_HEADER = re.compile(r'#\s*include\s*[<"](torch|ATen|c10)/')
+_PYTORCH_HEADER = re.compile(r'#\s*include\s*[<"]((torch|ATen|c10|pybind11)/|Python\.h)')
 _TARGET_FLAG = re.compile(r"-arch|-code|-gencode|--gpu-(architecture|code)|--generate-code")
 _ENVIRONMENT = re.compile(r"NVCC_\w+|CPATH|CPLUS_INCLUDE_PATH")
 _PLACE = r"(?P<file>[^\s:(][^:(\n]*)(?:\((?P<line>\d+)\)|:(?P<row>\d+)(?::(?P<column>\d+))?): +"
 _ERROR = re.compile(
     rf"(?m)^(?:{_PLACE})?.*?\b(?:error|fatal)(?: error| #[\w-]+)? *: *(?P<cause>.*)"
 )
+_upload_folders: list[Path] = []
 
 
 @cache
@@ -78,15 +79,9 @@ def temporary_folder() -> Iterator[Path]:
         yield Path(folder).resolve()
 
 
-def relocated(ptx: str, folder: Path | str = "") -> str:
-    """Names each file plainly, and in `folder` if it was compiled in a temporary one."""
-
-    def renamed(found: re.Match[str]) -> str:
-        path = os.path.normpath(found[2])
-        inside = _TEMPORARY.match(path)
-        return f'{found[1]}"{Path(folder, path[inside.end() + 1 :]) if inside else path}"'
-
-    return re.sub(r'(\.file\s+\d+\s+)"([^"]*)"', renamed, ptx)
+def confine_includes(folder: Path) -> None:
+    """For the rest of this process, which runs code that was uploaded to `folder`."""
+    _upload_folders[:] = [folder]
 
 
 @dataclass(frozen=True)
@@ -101,10 +96,20 @@ class Unit:
     @cached_property
     def files(self) -> dict[Path, str]:
         """The user's own, as opposed to the toolchain's."""
-        if self.confined_to:
-            paths = sorted(path for path in self.confined_to.rglob("*") if path.is_file())
-            return {path: path.read_text("utf-8") for path in paths}
         return included_files(self.path, self.include)
+
+    @property
+    def _temporary(self) -> str:
+        return "".join(_TEMPORARY.findall(str(self.path))[:1])
+
+    def relocated(self, ptx: str) -> str:
+        """Names each file plainly, and where it is now."""
+
+        def renamed(found: re.Match[str]) -> str:
+            path = _TEMPORARY.sub(lambda _: self._temporary, os.path.normpath(found[2]))
+            return f'{found[1]}"{path}"'
+
+        return re.sub(r'(\.file\s+\d+\s+)"([^"]*)"', renamed, ptx)
 
     @property
     def may_fuse(self) -> bool:
@@ -113,19 +118,24 @@ class Unit:
     def ptx(self, arch: int, before: str = "", after: str = "") -> str:
         """`before` and `after` are text to compile around the file."""
         command = [*self._nvcc(arch), "-ptx"]
-        return relocated(self._built(command, before, after).decode(errors="replace"))
+        return self.relocated(self._built(command, before, after).decode(errors="replace"))
 
-    def object_code(self, arch: int) -> bytes:
+    def object_code(self, arch: int, after: str = "") -> bytes:
         """Host code is not optimized, so that `runtime.cpp` can replace inline functions."""
         host = ["-fPIC", "-O0", "-fno-inline"]
-        if self.path.suffix not in (".cu", ".cuh"):
+        if not is_cuda(self.path):
             headers = [f"-isystem{folder}" for folder in _toolkit_headers()]
             command = [host_compiler(), *self._options(self.flags), *headers, *host]
-            return self._built([*command, "-idirafter", ".", "-c", "-x", "c++"])
+            return self._built([*command, *self._preprocessing, "-c", "-x", "c++"], after=after)
         readable = ["-Xfatbin", "-compress=false"]  # the PTX is read back from the program
         return self._built(
             [*self._nvcc(arch), "-O0", "-Xcompiler", ",".join(host), *readable, "-c"]
         )
+
+    @property
+    def _preprocessing(self) -> list[str]:
+        """Installed headers come before the declarations that stand in for them."""
+        return ["-idirafter", ".", *(["-v", "-H"] if self.confined_to else [])]
 
     def _options(self, flags: Sequence[str]) -> list[str]:
         options, standard = [f"-I{folder}" for folder in self.include], "-std=c++17"
@@ -149,7 +159,7 @@ class Unit:
         return [
             nvcc(), "-ccbin", host_compiler(), "-gencode", f"arch={target},code={target}",
             "-lineinfo", "--expt-relaxed-constexpr", "--extended-lambda", *self._options(flags),
-            "-Xcompiler", "-idirafter,.,-v,-H" if self.confined_to else "-idirafter,.",
+            "-Xcompiler", ",".join(self._preprocessing),
         ]  # fmt: skip
 
     def _built(self, command: list[str], before: str = "", after: str = "") -> bytes:
@@ -159,7 +169,7 @@ class Unit:
         versions = [version_of(compiler) for compiler in (command[0], host_compiler())]
         key = _TEMPORARY.sub("", repr([command, text, list(self.files), settings, versions]))
         key += repr([*self.files.values(), Path(libraries.__file__).read_text("utf-8")])
-        return _kept(key, partial(self._compile, command, text))
+        return _kept(key, partial(self._compile, command, text), self._temporary)
 
     def _compile(self, command: list[str], text: str) -> tuple[bytes, list[str]]:
         with temporary_folder() as folder:
@@ -172,17 +182,17 @@ class Unit:
             if code:
                 raise self._first_error(log)
             read = shlex.split((folder / "read").read_text().replace("\\\n", "").partition(":")[2])
-            paths = (str(folder / path) for path in read)
-            return (folder / "output").read_bytes(), [p for p in paths if not _TEMPORARY.match(p)]
+            return (folder / "output").read_bytes(), [path for path in read if path[0] == "/"]
 
     def _refuse_other_files(self, log: str, folder: Path) -> None:
         """The preprocessor lists where it searches and what it opens, however that was spelled."""
         searched = log.partition("search starts here:")[2].partition("End of search list")[0]
-        roots = [self.confined_to, *re.findall(r"(?m)^ (.+)", searched)]
+        toolchain = {*re.findall(r"(?m)^ (.+)", searched)} - {*map(str, self.include)}
+        roots = [self.confined_to, self._temporary or folder, *toolchain]
         allowed = [os.path.join(os.path.realpath(folder / str(root)), "") for root in roots]
         for opened in {os.path.dirname(path) for path in re.findall(r"(?m)^\.+ (.+)", log)}:
             if not os.path.join(os.path.realpath(folder / opened), "").startswith(tuple(allowed)):
-                cause = "only the request's `headers` and the toolchain's can be included"
+                cause = "only the files of the request and the toolchain's can be included"
                 raise RequestError(str(self.path), cause)
 
     def _first_error(self, log: str) -> RequestError:
@@ -204,6 +214,21 @@ class Unit:
         return RequestError(file, cause, (line, int(found["column"] or 1)) if line else None)
 
 
+def unit_of(
+    path: str | os.PathLike[str], flags: Iterable[str], include: Sequence[Path] = ()
+) -> Unit:
+    """Folders are taken out of the flags, since the compiler works in another one."""
+    words = re.sub(r"(?m)^(-I|-isystem|--include-path)[\n=]?", "-I", "\n".join(flags)).splitlines()
+    folders = [Path(os.path.abspath(word[2:])) for word in words if word.startswith("-I")]
+    others = tuple(word for word in words if not word.startswith("-I"))
+    path = Path(os.path.abspath(os.path.expanduser(path)))
+    return Unit(path, (*include, *folders), others, next(iter(_upload_folders), None))
+
+
+def is_cuda(path: str | os.PathLike[str]) -> bool:
+    return Path(path).suffix in (".cu", ".cuh")
+
+
 @cache
 def _toolkit_headers() -> list[str]:
     """The nvcc on PATH may be a script, so it is asked."""
@@ -212,20 +237,21 @@ def _toolkit_headers() -> list[str]:
     return list(dict.fromkeys(re.findall(r'"(?:-I|-isystem" ")([^"]+)"', plan)))
 
 
-def _digests(paths: Iterable[str]) -> dict[str, str]:
-    present = filter(os.path.isfile, paths)
-    return {path: hashlib.sha256(Path(path).read_bytes()).hexdigest() for path in present}
-
-
-def _kept(key: str, compile: Callable[[], tuple[bytes, list[str]]]) -> bytes:
+def _kept(key: str, compile: Callable[[], tuple[bytes, list[str]]], temporary: str) -> bytes:
     """An entry lists the files that were read. If one has changed, its content extends the key."""
+
+    def digests(names: Iterable[str]) -> dict[str, str]:
+        paths = {name: Path(temporary, name) for name in names}
+        present = {name: path for name, path in paths.items() if os.path.isfile(path)}
+        return {name: hashlib.sha256(at.read_bytes()).hexdigest() for name, at in present.items()}
 
     def entry() -> bytes:
         output, read = compile()
-        return json.dumps(_digests(read)).encode() + b"\n" + output
+        names = (path.removeprefix(f"{temporary}/") if temporary else path for path in read)
+        return json.dumps(digests(names)).encode() + b"\n" + output
 
     while True:
         listed, _, output = cached(key, entry).partition(b"\n")
-        if (now := _digests(then := json.loads(listed))) == then:
+        if (now := digests(then := json.loads(listed))) == then:
             return output
         key += json.dumps(now)

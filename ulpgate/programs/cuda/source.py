@@ -143,7 +143,7 @@ def _by_nvcc(source: CudaSource, target: str) -> Compiled:
             if error.field in (str(path), FILE):
                 raise FormulaError(error.cause, error.position) from None
             raise FormulaError(str(error).replace(f"{folder}/", "")) from None
-    ptx = ptx.replace(f'"{os.path.normpath(source.files.path)}"', f'"{FILE}"')
+    ptx = ptx.replace(f'"{path}"', f'"{FILE}"').replace(f'"{folder}/', '"')
     return Compiled(b"", ptx, probed_entry(ptx), nvcc_name())
 
 

@@ -1,16 +1,11 @@
-"""Host tensors that pass for a CUDA device's.
-
-A storage is marked with the place that it would have on a real machine, so that `.cuda()` copies
-exactly when it would there. One that was made out of sight, as before entering or by an extension,
-has no mark, and passes for the device's.
-"""
+"""Host tensors that pass for a CUDA device's."""
 
 import ctypes
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
@@ -27,6 +22,9 @@ from ulpgate.programs.torch.cuda_queries import (
     is_pretending,
     is_told_of_a_device,
 )
+from ulpgate.programs.torch.native_calls import NATIVE_DERIVATIVES, call_native, native_operators
+from ulpgate.programs.torch.places import mark as mark
+from ulpgate.programs.torch.places import mark_new, place_among, place_of, storage_of
 
 Tensor = torch.Tensor
 _UNINITIALIZED = {
@@ -35,35 +33,11 @@ _UNINITIALIZED = {
 }  # fmt: skip
 _MOVES = {Tensor.cuda: "cuda", Tensor.cpu: "cpu"}
 _KERNELS_FOR_CUDA = ("CUDA", "CompositeExplicitAutograd")
-_places: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
-
-
-def _storage(tensor: Any) -> Any:
-    with torch._C.DisableTorchFunction(), suppress(RuntimeError):  # a sparse one has none
-        return tensor.untyped_storage()
-
-
-def _place_of(tensor: Any) -> str | None:
-    return None if (storage := _storage(tensor)) is None else _places.get(storage)
-
-
-def mark(given: Any, place: str = "cuda") -> None:
-    for tensor in _tensors([given]):
-        if (storage := _storage(tensor)) is not None:
-            _places[storage] = place
-
-
-def _tensors(values: Any) -> Iterator[Any]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
-            yield from _tensors(value)
 
 
 def _place_named(given: Any) -> str | None:
     if isinstance(given, Tensor):
-        return _place_of(given) or "cuda"
+        return place_of(given) or "cuda"
     if type(given) is int:
         return "cuda"
     name = str(given).partition(":")[0] if isinstance(given, str | torch.device) else None
@@ -88,7 +62,7 @@ class _HostTensors(TorchFunctionMode):  # type: ignore[misc]
         if (
             function in _UNINITIALIZED
             and result.is_cpu
-            and (storage := _storage(result)) is not None
+            and (storage := storage_of(result)) is not None
         ):
             ctypes.memset(storage.data_ptr(), current_device().filler, storage.nbytes())
         return result
@@ -105,7 +79,7 @@ def _moved(function: Any, args: Any, keywords: dict[str, Any]) -> Any:
         moved = tensor.to(*rest, **keywords | {"device": "cpu"})
     else:
         moved = tensor.to(named if isinstance(named, Tensor) else "cpu", *rest[1:], **keywords)
-    if _storage(moved) is _storage(tensor) and _place_of(tensor) != place:
+    if storage_of(moved) is storage_of(tensor) and place_of(tensor) != place:
         moved = moved.clone()
     mark(moved, place)
     return moved
@@ -121,8 +95,7 @@ def _placed(function: Any, args: Any, keywords: dict[str, Any]) -> Any:
     if place := _place_named(named):
         keywords = keywords | {"device": "cpu"}
     elif named is None:
-        places = set(map(_place_of, _tensors((*args, *keywords.values()))))
-        place = "cuda" if "cuda" in places else None if None in places else "cpu"
+        place = place_among((*args, *keywords.values()))
     if keywords.get("pin_memory"):
         keywords = keywords | {"pin_memory": False}
     is_operator = isinstance(function, OpOverload | OpOverloadPacket)
@@ -130,9 +103,7 @@ def _placed(function: Any, args: Any, keywords: dict[str, Any]) -> Any:
         result = _custom_operator(function, args, keywords)
     else:
         result = function(*args, **keywords)
-    for tensor in _tensors([result]) if place else ():
-        if (storage := _storage(tensor)) is not None and place:
-            _places.setdefault(storage, place)
+    mark_new(result, place)
     return result
 
 
@@ -166,13 +137,16 @@ class _CudaKernels(TorchDispatchMode):  # type: ignore[misc]
 
 
 def _on_cuda(operator: OpOverload, args: Any, keywords: dict[str, Any]) -> Any:
+    run = partial(operator.redispatch, DispatchKeySet(DispatchKey.CUDA))
+    if operator.name() in native_operators:
+        return call_native(run, *args, **keywords)
     with torch._C._EnableTorchFunction(), _HostTensors():
-        return operator.redispatch(DispatchKeySet(DispatchKey.CUDA), *args, **keywords)
+        return run(*args, **keywords)
 
 
 def _passes_for_device(tensor: Any) -> bool:
     is_told = is_told_of_a_device(sys._getframe(2))
-    return is_told and tensor.is_cpu and _place_of(tensor) != "cpu"
+    return is_told and tensor.is_cpu and place_of(tensor) != "cpu"
 
 
 def _query(name: str, answer: Any) -> tuple[Any, str, Any]:
@@ -190,6 +164,8 @@ def _query(name: str, answer: Any) -> tuple[Any, str, Any]:
 
 def _backward(original: Any, *args: Any, **keywords: Any) -> Any:
     with _HostTensors():  # `backward` is itself a function that leaves the mode
+        if NATIVE_DERIVATIVES in native_operators:
+            return call_native(original, *args, **keywords)
         return original(*args, **keywords)
 
 

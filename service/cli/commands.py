@@ -8,6 +8,7 @@ from ulpgate.service.cli import (
     compare_commands,
     inspect_commands,
     judge_commands,
+    run_commands,
     scan_commands,
     serve_commands,
 )
@@ -33,6 +34,7 @@ for _name, _command in {
     "prune": serve_commands.prune,
 }.items():
     app.command(_name)(guarded(_command))
+app.command("run", context_settings=run_commands.SETTINGS)(guarded(run_commands.run))
 
 
 def _print_version(wanted: bool) -> None:

@@ -27,7 +27,7 @@ from ulpgate.approximations.language.reader import (
 )
 from ulpgate.approximations.language.source import Source
 from ulpgate.approximations.numbers.compounds import COMPOUNDS
-from ulpgate.approximations.numbers.formats import FORMATS, find_format
+from ulpgate.approximations.numbers.formats import FORMATS, NAMED, find_format
 from ulpgate.approximations.numbers.operations import COMPARISONS, EXTREMA, LOGIC, OPERATIONS
 
 Keywords = dict[str, ParsedValue]
@@ -252,9 +252,14 @@ class Calls(Expressions):
         if not isinstance(target, Dtype) or (rereads and target.like is not None):
             example = "fp32_from_bits(bits(x))" if rereads else "fp32(x) or x.to(y.dtype)"
             self.refuse(f"{self.quoted(node)} needs a value and one format, as in {example}", node)
-        return self.converted(
-            self.term(args[0], node), target, node, "bitcast" if rereads else "cast"
-        )
+        term = self.term(args[0], node)
+        is_tritons = "triton" in self.libraries and library in (METHOD, "triton") and not rereads
+        if is_tritons and (
+            target.like is not None or (target.name and NAMED[target.name].is_integer)
+        ):
+            like = self.converted(self.whole_number(0, node), target, node)
+            return self.add("triton_cast", [term, like], node)
+        return self.converted(term, target, node, "bitcast" if rereads else "cast")
 
     def converted(
         self, term: int, target: Dtype, where: ast.expr | ast.stmt, op: str = "cast"
@@ -308,7 +313,7 @@ class Calls(Expressions):
                 )
             return reduce(lambda a, b: self.add(op, [a, b], node), terms)
         row = OPERATIONS.get(op) or COMPOUNDS.get(op)
-        arity = row.arity if row else 2 if op == "type_as" else 1
+        arity = row.arity if row else 2 if op in ("type_as", "triton_cast") else 1
         if len(terms) != arity and not (op == "concat" and terms):
             self.refuse(f"'{name}' takes {arity} argument(s), not {len(terms)}", node)
         return self.add(op, terms, node)
@@ -335,7 +340,7 @@ class Calls(Expressions):
             return False
         second = self.built.nodes[args[1]]
         is_axis = second.op == "variable" and second.name in ("dim", "axis")
-        return is_axis or (self.integer(args[1]) is not None and "." not in second.text)
+        return is_axis or self.is_written_whole(args[1])
 
     def _along_row(
         self, library: str, op: str, args: list[ParsedValue], named: Keywords, node: ast.Call

@@ -40,7 +40,6 @@ _OPERATORS: dict[type, str] = {
 }  # fmt: skip
 _ON_TESTS = {"bit_and": "and", "bit_or": "or", "bit_xor": "ne", "invert": "not"}
 _MARKS = {"bit_xor": "^", "mod": "%", "floordiv": "//"}  # often meant as something else
-_C_INTEGER = re.compile(r"[-+*/() \d]+")
 
 
 class Expressions(Reader):
@@ -149,16 +148,14 @@ class Expressions(Reader):
             self.refuse("'//' divides in a formula; comments start with '#'", node)
         if op in ("mod", "floordiv") and (self.is_c or "triton" in self.libraries):
             # These two languages divide integers toward zero.
-            if op == "mod":
-                return self.add("fmod", args, node)
-            return self.add("trunc", [self.add("div", args, node)], node)
+            return self.add("fmod" if op == "mod" else "truncdiv", args, node)
         if op == "mod" and self.libraries & ARRAY_LIBRARIES:
             return self.add("remainder", args, node)
         if op == "add" and self.libraries & {"numpy", "torch"} and all(map(self.is_test, args)):
             self.cautions.append(
                 "A sum of comparisons counts them here, and is `or` in NumPy and PyTorch."
             )
-        if op == "div" and self.is_c and all(map(self._is_c_integer, args)):
+        if op == "div" and self.is_c and all(map(self.is_written_whole, args)):
             self.cautions.append(f"{self.quoted(node)} is a fraction here, and an integer in C.")
         if op in _MARKS and isinstance(node, ast.BinOp) and not self.site:
             return self.add(
@@ -176,9 +173,6 @@ class Expressions(Reader):
             else:
                 self.doubles[term] = text
         return term
-
-    def _is_c_integer(self, term: int) -> bool:
-        return term in self.known and bool(_C_INTEGER.fullmatch(self.built.nodes[term].text))
 
     def _compare(self, test: ast.cmpop, a: ParsedValue, b: ParsedValue, where: ast.expr) -> int:
         """Options, such as `bias is None`, are settled here."""

@@ -30,8 +30,9 @@ class Node:
     reads the same bits as that format, or as an unsigned integer. `table` takes an index and then
     the entries.
 
-    Lowering leaves none of these: a compound function, `mean`, `type_as(a, b)`, `length(row)`, and
-    `info`, which is the fact in `name` about its operand's format.
+    Lowering leaves none of these: a compound function, `mean`, `type_as(a, b)`, `length(row)`,
+    `triton_cast`, which is `type_as` that clamps, and `info`, which is the fact in `name` about its
+    operand's format. `text` is only a label.
     """
 
     op: str
@@ -40,6 +41,7 @@ class Node:
     position: tuple[int, int] | None = field(default=None, compare=False)
     name: str = ""
     value: Fraction | float = 0
+    has_point: bool = False  # a literal that was written as a float, as 255.0 is
     source: Graph | None = None
     elements: tuple[float, ...] = field(default=(), hash=False, repr=False)
     format: Format = FP32

@@ -68,7 +68,7 @@ FUNCTIONS = {
     "reduce_max": "amax", "reduce_min": "amin", "reduce_variance": "var", "vector_norm": "norm",
     "hard_silu": "hardswish", "fdiv": "div", "log_expit": "logsigmoid",
     "sqrt_rn": "sqrt", "div_rn": "div", "average": "mean", "floormod": "remainder",
-    "floor_divide": "floordiv",
+    "floor_divide": "floordiv", "triton_cast": "triton_cast",
     "sgn": "sign", "is_nan": "isnan", "is_inf": "isinf", "is_finite": "isfinite", "rem": "fmod",
     "bitwise_not": "invert", "integer_pow": "pow", "hard_sigmoid": "hardsigmoid",
     "hard_swish": "hardswish", "clip_by_value": "clamp", "type_as": "type_as", "erf_inv": "erfinv",

@@ -2,6 +2,7 @@
 
 import ast
 import operator
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -165,7 +166,8 @@ class Reader:
 
     def literal(self, value: Fraction | float, where: Syntax, text: str | None = None) -> int:
         """`text` is needed unless the user's text at `where` is this number."""
-        term = self.add("literal", [], where, value=value, **({"text": text} if text else {}))
+        spelling = {"text": text, "has_point": _has_point(text)} if text else {}
+        term = self.add("literal", [], where, value=value, **spelling)
         if isinstance(value, Fraction):
             self.known[term] = value
         return term
@@ -178,7 +180,8 @@ class Reader:
                 size, sign = text.removeprefix("-"), -1 if text[0] == "-" else 1
                 value = float(size) if size in ("inf", "nan") else exact_number(size, position)
                 value = value * sign if value or sign > 0 else -0.0
-                terms.append(self.built.add(Node("literal", (), text, position, value=value)))
+                literal = Node("literal", (), text, position, value=value)
+                terms.append(self.built.add(literal, has_point=_has_point(size)))
                 if isinstance(value, Fraction):
                     self.known[terms[-1]] = value
             self._lists[node] = tuple(terms)
@@ -196,6 +199,12 @@ class Reader:
         """A value that is known already, if it is whole."""
         known = self.known.get(value) if isinstance(value, int) else None
         return int(known) if known is not None and known.denominator == 1 else None
+
+    def is_written_whole(self, term: int) -> bool:
+        """Whether it is a known whole number, made of literals that have no point."""
+        if self.integer(term) is None:
+            return False
+        return not any(node.has_point for node in self.built.finish(term).nodes)
 
     def is_test(self, term: int) -> bool:
         return self.built.nodes[term].op in {*COMPARISONS, *LOGIC, "isnan", "isinf", "isfinite"}
@@ -236,6 +245,10 @@ class Reader:
 
 _ROW_VALUED = {"concat", "row", "softmax", "log_softmax", "layer_norm", "rms_norm"}
 _definition = cache(Source)
+
+
+def _has_point(literal: str) -> bool:
+    return bool(re.match(r"[\d_]*\.|[\d_]+e|0x[\da-f.]*p", literal, re.IGNORECASE))
 
 
 def _calls_c(node: ast.AST) -> bool:

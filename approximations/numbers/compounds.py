@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from ulpgate.approximations.numbers.formats import NAMED, Format
+
 PARAMETERS = "abcd"  # what a definition calls its operands
 
 
@@ -44,6 +46,7 @@ _ROWS = (
              advice="write fmod(a, b), which takes the sign of a, or np.remainder(a, b)"),
     Compound("floordiv", 2, f"r = fmod(a, b); trunc(a/b) - ({_OPPOSITE_SIGNS})", takes="integers",
              advice="write floor(a/b); comments start with '#'"),
+    Compound("truncdiv", 2, "trunc(a/b)"),
     Compound("invert", 1, "(iinfo(a.dtype).min + iinfo(a.dtype).max) - a", takes="integers",
              advice="'~' turns a comparison in brackets, or an integer"),
     Compound("lerp", 3, "where(abs(c) < 0.5, a + c*(b - a), b - (b - a)*(1 - c))", fused=True),
@@ -65,3 +68,16 @@ _ROWS = (
 # fmt: on
 
 COMPOUNDS = {row.name: row for row in _ROWS}
+
+
+def clamping_cast(source: Format, target: Format) -> str:
+    """A float to an integer, as the PTX `cvt.rzi` that Triton emits.
+
+    It clamps, to 16 bits at least. NaN gives 0, or the top bit alone where either has 64 bits.
+    """
+    held = NAMED[target.name.replace("8", "16")]
+    of_nan = -(2 ** (held.bits - 1)) if 64 in (source.bits, held.bits) else 0
+    low, high, otherwise = (f"{held.name}({end})" for end in (held.lowest, held.largest, of_nan))
+    inside = f"where(w == w, {held.name}(w), {otherwise})"
+    clamped = f"where(w >= {held.largest + 1}, {high}, where(w <= {held.lowest}, {low}, {inside}))"
+    return f"w = fp{max(source.bits, 32)}(a); {target.name}({clamped})"

@@ -1,7 +1,6 @@
 """Parsed graph to typed graph: formats, row lengths, folded constants and the final store."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -14,7 +13,7 @@ from ulpgate.approximations.language.graph import REDUCTIONS, Graph, GraphBuilde
 from ulpgate.approximations.language.parser import parse
 from ulpgate.approximations.language.source import MAX_DIGITS
 from ulpgate.approximations.numbers import reals
-from ulpgate.approximations.numbers.compounds import COMPOUNDS, PARAMETERS
+from ulpgate.approximations.numbers.compounds import COMPOUNDS, PARAMETERS, clamping_cast
 from ulpgate.approximations.numbers.formats import FP32, FP64, INT64, NAMED, Format, widest
 from ulpgate.approximations.numbers.operations import BITWISE, COMPARISONS, LOGIC, OPERATIONS
 from ulpgate.approximations.semantics.contraction import contracted
@@ -25,7 +24,6 @@ Lengths = Mapping[str, int]
 _TORCH_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "fma"})
 _TESTS = COMPARISONS | LOGIC
 _KEEPS_WHOLE = frozenset({"add", "sub", "mul", "neg", "abs", "min", "max"})
-_FLOAT_LITERAL = re.compile(r"[\d_]*\.|[\d_]+e|0x[\da-f.]*p", re.IGNORECASE)
 
 
 def lower(
@@ -86,8 +84,12 @@ class _Lowering:
             return self.compound(node)
         if (value := self.known_value(node)) is not None:
             node = replace(node, op="literal", args=(), name="", value=value)
-        elif node.op == "type_as":
+        elif node.op in ("type_as", "triton_cast"):
             name = self.format_of(node.args[1], self.working).name
+            if node.op == "triton_cast" and not self.exact:
+                source = self.format_of(node.args[0], self.working)
+                if NAMED[name].is_integer and not source.is_integer:
+                    return self.include(parse(clamping_cast(source, NAMED[name])), node.args, node)
             node = replace(node, op="cast", args=node.args[:1], name=name)
         node = self.with_mixed_as_floats(node)
         own = _value_operands(node) if node.op not in ("cast", "bitcast", *BITWISE) else ()
@@ -117,8 +119,7 @@ class _Lowering:
         return replace(node, args=tuple(floats.get(arg, arg) for arg in node.args))
 
     def is_quotient(self, node: Node) -> bool:
-        is_slash = node.op == "div" and not self.is_in_definition and "//" not in node.text
-        return is_slash or node.op == "mean"
+        return node.op == "mean" or (node.op == "div" and not self.is_in_definition)
 
     def is_count(self, node: Node) -> bool:
         if node.op not in (*_KEEPS_WHOLE, "where", "table"):
@@ -168,17 +169,9 @@ class _Lowering:
         is_partial = bool(self.partial.intersection(args))
         unordered = self.exact and node.op in COMPARISONS and not is_partial
         index = self.built.add(node, nan_is_unordered=unordered)
-        if is_partial or self.may_lack_value(node):
+        if is_partial or may_lack_value(self.built.nodes, node):
             self.partial.add(index)
         return index
-
-    def may_lack_value(self, node: Node) -> bool:
-        if node.op in ("div", "fmod", "pow"):
-            last = self.built.nodes[node.args[1]]
-            is_whole = node.op != "pow" or last.value % 1 == 0
-            return not (last.op == "constant" and last.value > 0 and is_whole)
-        row = OPERATIONS.get(node.op)
-        return math.isfinite(row.domain[0]) if row else node.op == "table"
 
     def refuse(self, node: Node, problem: str) -> NoReturn:
         raise FormulaError(f"'{node.text}' {problem}", node.position)
@@ -307,8 +300,7 @@ class _Lowering:
         if node.op == "table":
             return all(map(self.is_whole, node.args[1:]))
         source, value = self.folded(term)
-        literals = (part.text for part in source.nodes if part.op == "literal")
-        return _is_whole(value) and not any(map(_FLOAT_LITERAL.match, literals))
+        return _is_whole(value) and not any(part.has_point for part in source.nodes)
 
     def suits_integers(self, node: Node) -> bool:
         if not all(self.is_whole(arg) for arg in node.args if arg not in self.lowered):
@@ -434,6 +426,16 @@ class _Lowering:
             value = float(target.round(math.copysign(0.0, value)))
         node = Node("constant", (), source.result.text, source.result.position)
         return self.add(replace(node, value=value, source=source), target, ())
+
+
+def may_lack_value(nodes: Sequence[Node], node: Node) -> bool:
+    """Whether some finite operands are outside its domain."""
+    if node.op in ("div", "fmod", "pow"):
+        last = nodes[node.args[1]]
+        is_whole = node.op != "pow" or last.value % 1 == 0
+        return not (last.op == "constant" and last.value > 0 and is_whole)
+    row = OPERATIONS.get(node.op)
+    return math.isfinite(row.domain[0]) if row else node.op == "table"
 
 
 def _value_operands(node: Node) -> tuple[int, ...]:

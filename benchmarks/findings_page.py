@@ -8,8 +8,9 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from ulpgate.approximations.numbers.formats import FORMATS
-from ulpgate.explain.summary import at_inputs, few_digits, short
+from ulpgate.explain.wording import at_inputs, short
 from ulpgate.schema.entry import Entry
+from ulpgate.schema.numbers import few_digits
 from ulpgate.schema.report import SEVERITIES_WORST_FIRST, VERDICTS_WORST_FIRST, Result
 
 FLOATS = ("fp16", "bf16", "fp32")

@@ -34,7 +34,7 @@ def _unsafe(
 
 def _row(name: str, result: Result) -> list[str]:
     if not result.repairs:
-        outcome = result.summary[result.summary.index("No repair passes") :]
+        outcome = " ".join(one.text for one in result.statements if one.kind == "repair")
         return [name, result.severity, outcome.partition(" The baseline itself")[0], "", ""]
     best = result.repairs[0]
     return [name, result.severity, best.description, best.verdict, f"{best.cost:g}"]

@@ -185,8 +185,10 @@ class Judged:
         threshold = largest + ulp(largest, self.dtype) / 2
         is_harmless = (y == r * np.inf) & np.isfinite(r)
         is_harmless &= np.abs(r) + self.allowed(self.tolerance, r) >= threshold
-        error = np.where(is_harmless, 0, error - self.explained)
+        error = np.where(is_harmless, 0, error)
+        # Only given rows are judged here, and on those a gross error has no allowance.
         is_gross = (error == np.inf) | (error > self.allowed((0, 0.1, 0.01), r))
+        error = error - self.explained
         is_major = error > self.allowed(TORCH.get(self.dtype, STRICT[self.dtype]), r, scale)
         rows = [self.everyday & is_gross, self.everyday & is_major, is_gross | is_major]
         return np.select(rows, [4, 3, 2], 1) * regressions

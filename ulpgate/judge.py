@@ -2,25 +2,20 @@
 
 import math
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
 from ulpgate.approximations.language.printer import formula_text
 from ulpgate.explain.audit import audit
+from ulpgate.explain.headline import Findings
 from ulpgate.explain.points import EvaluatedPoint, absolute_errors_at_ends, input_values
 from ulpgate.explain.profile import ProfileBuilder
 from ulpgate.explain.ranges import decided_ranges, extents_of, safe_ranges
-from ulpgate.explain.specials import (
-    changed_specials,
-    compares_specials,
-    dropped_nan,
-    special_points,
-)
-from ulpgate.explain.summary import Findings, statements
+from ulpgate.explain.specials import SpecialInputs
+from ulpgate.explain.summary import statements
 from ulpgate.explain.suspects import Suspects
 from ulpgate.explain.warnings import warnings_of
-from ulpgate.explain.witnesses import find_witnesses
+from ulpgate.explain.witnesses import find_witnesses, passing_outcome, worst_witness
 from ulpgate.inputs.exhaustive import AllInputs
 from ulpgate.inputs.given import GivenInputs
 from ulpgate.inputs.rows import RowSearch
@@ -34,18 +29,21 @@ from ulpgate.schema.report import (
     Verdict,
     Witness,
     Worst,
-    fails,
-    worst_first,
+    gate_status,
+    mildest_failing,
+    reaches,
+    worst_of,
 )
 from ulpgate.schema.request import ROLES
 from ulpgate.schema.tolerance import presets_for
+from ulpgate.sweep.blocks import as_columns
 from ulpgate.sweep.case import Case
 from ulpgate.sweep.grid import cell_spans
 from ulpgate.sweep.launcher import Launcher
 from ulpgate.sweep.protocols import InputSource
 from ulpgate.sweep.runner import Advance, CaseRunner, Sweep
 from ulpgate.sweep.statistics import HISTOGRAM_EDGES, Statistics
-from ulpgate.sweep.verdict import SEVERITY_OF_RANK, verdict_of
+from ulpgate.sweep.verdict import CRITICAL, MINOR, SEVERITY_OF_RANK, verdict_of
 
 _SOURCES: dict[str, type[InputSource]] = {
     "grid": AllInputs, "points": GivenInputs, "search": ScalarSearch, "rows": RowSearch,
@@ -62,7 +60,7 @@ def judge(case: Case, launcher: Launcher, advance: Advance) -> Result:
     if not case.sides[0].tail or result.severity == "critical":
         return result
     tails = replace(case, sides=[side.tail or side for side in case.sides])
-    return worst_first([result, judge(tails, launcher, lambda _: advance(0))])[0]
+    return worst_of([result, judge(tails, launcher, lambda _: advance(0))])
 
 
 def _early_failure(case: Case, launcher: Launcher, advance: Advance) -> Result | None:
@@ -70,12 +68,13 @@ def _early_failure(case: Case, launcher: Launcher, advance: Advance) -> Result |
     request = case.request.model_copy(update={"samples": _PROBE_SAMPLES})
     probe = _Judgement(CaseRunner(replace(case, request=request), launcher, advance))
     suspects = sorted(probe.suspects.violations, key=lambda suspect: suspect.rank)
-    cells = [cell_spans(one.inputs, case.spans, case.dtype) for one in suspects if one.severity]
+    suspects = [one for one in suspects if one.severity and one.size < math.inf]
+    cells = [cell_spans(one.inputs, case.spans, case.dtype) for one in suspects]
     for spans in [*{repr(spans): spans for spans in cells}.values()][:_PROBED_CELLS]:
         runner = CaseRunner(replace(case, spans=spans), launcher, advance)
         result = _Judgement(runner, stopped_early=True).result()
         complete = result.model_copy(update={"stopped_early": False, "warnings": []})
-        if result.verdict == "unsafe" and fails(complete, case.request.fail_on):
+        if gate_status(complete, case.request.fail_on) == "failed":
             return result
     return None
 
@@ -88,18 +87,19 @@ class _Judgement:
         self.source = _SOURCES[self.case.method](runner)
         self.is_exhaustive = self.source.is_exhaustive and not self.case.sides[0].is_sampled
         self.profile, self.suspects = ProfileBuilder(self.case), Suspects()
-        self.totals = Statistics({}, np.zeros((0, 0)))
+        nothing = Statistics({}, np.zeros((0, 0)))
+        self.totals = self.everyday = self.regressed = self.regressed_everyday = nothing
         self.regressions = np.zeros(len(self.case.tolerances), np.int64)
         self.swept = self.improvements = 0
         self.errors_at_ends: list[list[float]] = []
-        self.other_failure: tuple[str, Witness] | None = None  # under another outcome
         self.last: Sweep | None = None  # the only one, for rows and for one variable
         for sweep in self.source.sweeps():
             self.add(sweep)
-        if compares_specials(self.case) and not stopped_early:
-            changed = changed_specials(self.specials)
-            self.regressions += len(changed)
-            self.suspects.violations += changed
+        self.specials = SpecialInputs(runner)
+        at_specials = [] if stopped_early else self.specials.regressions
+        self.at_specials = len(at_specials)
+        self.regressions += self.at_specials
+        self.suspects.violations += at_specials
         self.unrepresentable = self.source.unrepresentable * self.case.width
         self.judged = self.swept - self.count("undefined") - self.count("undecided")
 
@@ -107,9 +107,19 @@ class _Judgement:
         comparison, blocks = sweep.comparison(), sweep.blocks
         audit(sweep)
         self.last = sweep
-        total = sweep.statistics.grouped(np.zeros(len(blocks), int), 1)
-        self.totals = self.totals.joined(total) if self.totals.columns else total
-        self.swept += int(blocks.counts.sum() * self.case.width - total.total("excluded"))
+        statistics, is_lost = sweep.statistics, comparison.finite_unexcused() > 0
+        self.totals = self.totals.with_total_of(statistics, np.ones(len(blocks), bool))
+        self.regressed = self.regressed.with_total_of(statistics, is_lost)
+        if self.case.method == "rows":
+            # A block that also has other rows would lend their errors to these figures.
+            is_everyday = (sweep.everyday_share == 1) & ~(
+                blocks.masked * statistics["excluded"] > 0
+            )
+            self.everyday = self.everyday.with_total_of(statistics, is_everyday)
+            self.regressed_everyday = self.regressed_everyday.with_total_of(
+                statistics, is_everyday & is_lost
+            )
+        self.swept += int(blocks.counts.sum() * self.case.width - statistics.total("excluded"))
         self.errors_at_ends.append(absolute_errors_at_ends(sweep))
         self.regressions += [
             int(comparison.regressions(at).sum()) for at in range(len(self.case.tolerances))
@@ -121,10 +131,6 @@ class _Judgement:
     def count(self, name: str) -> int:
         return int(self.totals.total(name))
 
-    @cached_property
-    def specials(self) -> list[EvaluatedPoint]:
-        return special_points(self.runner)
-
     def verdicts(self) -> list[Verdict]:
         """One for each tolerance."""
         is_complete = self.judged > 0 and not self.unrepresentable and not self.stopped_early
@@ -133,23 +139,50 @@ class _Judgement:
             for number, count in enumerate(self.regressions.tolist())
         ]
 
-    def under_all_outcomes(self, verdicts: list[Verdict]) -> list[Verdict]:
-        """Where code may behave in several ways, a pass must hold for each, and proves less."""
-        rank = VERDICTS_WORST_FIRST.index
-        for other in self.case.other_outcomes():
-            if all(rank(verdict) <= rank("inconclusive") for verdict in verdicts):
+    def under_all_outcomes(
+        self, verdicts: list[Verdict]
+    ) -> "tuple[list[Verdict], _Judgement | None]":
+        """Where code may behave in several ways, a pass must hold for each, and proves less.
+
+        The run with the worst regression comes with them, if every run could be judged.
+        """
+        rank, level = VERDICTS_WORST_FIRST.index, mildest_failing(self.case.request.fail_on)
+        worst, others, is_bounded = self, self.case.other_outcomes(), True
+        for other in others:
+            severity = SEVERITY_OF_RANK[worst.suspects.severity]
+            fails_gate = verdicts[0] == "unsafe" and (not level or reaches(severity, level))
+            is_settled = fails_gate or worst.suspects.severity == CRITICAL
+            if is_settled and all(rank(verdict) <= rank("inconclusive") for verdict in verdicts):
                 break
             runner = CaseRunner(other, self.runner.launcher, lambda _: self.runner.advance(0))
             judgement = _Judgement(runner)
+            is_bounded &= verdicts[0] == "unsafe" or not judgement.count("undecided")
+            worst = max(worst, judgement, key=lambda run: run.suspects.severity)
             theirs = [max(one, "inconclusive", key=rank) for one in judgement.verdicts()]
-            if judgement.regressions[0] and rank(verdicts[0]) > rank("inconclusive"):
-                worst = min(judgement.suspects.violations, key=lambda suspect: suspect.rank)
-                for witness in find_witnesses(judgement.source, [replace(worst, severity=0)]):
-                    self.other_failure = "".join(side.outcome for side in other.sides), witness
             verdicts = [
                 min(*pair, "likely_safe", key=rank) for pair in zip(verdicts, theirs, strict=True)
             ]
-        return verdicts
+        return verdicts, worst if others and is_bounded and worst.suspects.severity else None
+
+    def open_outcome(self, run: "_Judgement") -> tuple[str, Witness] | None:
+        """A clause that names the outcome that decides, and the run's worst regression."""
+        worst = min(run.suspects.violations, key=lambda suspect: suspect.rank)
+        other = passing_outcome(self.runner, worst) if run is self else run.case
+        if not other or not (witness := worst_witness(run.source, [worst])):
+            return None
+        outcome = "".join(side.outcome for side in other.sides)
+        clause = "it fails nominally, but not under" if run is self else "it fails under"
+        return f"{clause} {outcome}", witness
+
+    def everyday_witness(self, witnesses: list[Witness]) -> Witness | None:
+        """For mild errors on generated rows, whose worst in ULP is often among tiny values."""
+        case = self.case
+        if case.method != "rows" or self.suspects.severity != MINOR or not witnesses:
+            return None
+        regressions = (one for one in self.suspects.violations if one.severity)
+        everyday = [one for one in regressions if case.is_everyday(as_columns(one.inputs))[0]]
+        witness = worst_witness(self.source, everyday) if everyday else None
+        return witness if witness and witness.ulp_error < witnesses[0].ulp_error else None
 
     def measures(self, role: str) -> Measures:
         totals, measured = self.totals, self.judged - self.count(f"{role}.unmeasured")
@@ -170,6 +203,9 @@ class _Judgement:
                 for edge, count in zip((*HISTOGRAM_EDGES, math.inf), counts, strict=True)
             ],
             "worst": worst,
+            "everyday_max_ulp": self.everyday.total(f"{role}.max_ulp")
+            if self.everyday.columns
+            else None,
         }
         # Every other measure is the statistic of its name.
         plain = {
@@ -179,7 +215,7 @@ class _Judgement:
 
     def request(self) -> dict[str, object]:
         """A request that stands alone, even where the reference was traced from a function."""
-        case, left_out = self.case, {"points", "repair", "stop_early"}
+        case, left_out = self.case, {"points", "origins", "repair", "stop_early"}
         fields = case.request.model_dump(mode="json", exclude_unset=True, exclude=left_out)
         intended = next((side for side in case.sides[::-1] if side.parsed), None)
         if (
@@ -203,7 +239,13 @@ class _Judgement:
         if verdicts[0] == "unsafe" and not any(witness.regression for witness in witnesses):
             # The presets that failed have no surer witness than the request's own tolerance.
             verdicts = ["inconclusive" if one == "unsafe" else one for one in verdicts]
-        nominal, verdicts = verdicts[0], self.under_all_outcomes(verdicts)
+        verdicts, worst_run = self.under_all_outcomes(verdicts)
+        open_outcome = None
+        if worst_run and (verdicts[0] == "inconclusive" or worst_run is not self):
+            open_outcome = self.open_outcome(worst_run)
+        if verdicts[0] == "unsafe" and witnesses[0].severity != severity:
+            # The severity is the nominal run's, so its witness leads though it is not sure.
+            witnesses[:0] = filter(None, [worst_witness(self.source, suspects.violations)])
         first, lengths = suspects.first_failure(), set(case.lengths.values())
         alike = len(lengths) == 1 and len(case.lengths) == len(case.variables)
         is_whole = self.is_exhaustive and not self.stopped_early
@@ -221,6 +263,7 @@ class _Judgement:
             simulated=is_simulated,
             verdict=verdicts[0],
             severity=severity if verdicts[0] == "unsafe" else None,
+            severity_at_worst=open_outcome[1].severity if open_outcome else None,
             summary="",
             verdicts={
                 name: verdicts[case.tolerances.index(preset)]
@@ -250,18 +293,18 @@ class _Judgement:
             ],
             profile=self.profile.profile(),
             families=self.source.families(self.last) if self.last else [],
-            specials=[Point(**point.fields()) for point in self.specials],
+            specials=[Point(**point.fields()) for point in self.specials.reported],
         )
         result.warnings = warnings_of(
-            result, case, self.totals, dropped_nan(self.runner, self.specials)
+            result, self.runner, self.totals, self.specials, suspects.unjudged_nan
         )
         findings = Findings(
-            extents=extents_of(line, witnesses[0]) if line and result.severity else [],
-            largest_error=self.totals.total("candidate.worst_abs.0"),
-            largest_result=self.totals.total("largest_result"),
-            has_outcomes=bool(case.other_outcomes()),
-            passes_nominally=nominal not in ("unsafe", "inconclusive"),
-            other_failure=self.other_failure,
+            extents=extents_of(self.source, line, witnesses[0]) if line and result.severity else [],
+            regressed=self.regressed,
+            regressed_everyday=self.regressed_everyday,
+            everyday_witness=self.everyday_witness(witnesses),
+            at_specials=self.at_specials,
+            open_outcome=open_outcome,
             undefined_origin=self.undefined_origin(),
         )
         for kind, text in statements(result, case, findings):

@@ -76,12 +76,6 @@ def test_zeros_hard_cases_and_masks_are_among_the_rows(baseline, candidate):
     assert judged(candidate, baseline=baseline, **ROWS).severity == "critical"
 
 
-def test_a_jump_in_the_reference_grades_a_bug_minor_and_the_summary_says_so():
-    result = judged("sum(x)", baseline="sum(where(x == 7, 0, x))", **ROWS)
-    assert (result.verdict, result.severity) == ("unsafe", "minor")
-    assert "the formula itself differs" in result.summary
-
-
 def test_twelve_variables_are_all_zero_together():
     total = " + ".join(f"abs(x{at})" for at in range(12))
     fields = {"baseline": f"x0/max({total}, 1e-44)", "samples": 4096, "tolerance": "torch"}

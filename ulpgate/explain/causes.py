@@ -43,7 +43,7 @@ def is_lost_constant(node: Node) -> bool:
     return type(constant_value(node.source)) is not float
 
 
-def _deliberate_roundings(graph: Graph) -> Iterator[int]:
+def deliberate_roundings(graph: Graph) -> Iterator[int]:
     """Sums that add a magic number in order to round, and bits that are read."""
     for index, node in enumerate(graph.nodes):
         addends = node.args if node.op in ("add", "sub") else node.args[2:] * (node.op == "fma")
@@ -74,7 +74,7 @@ class Diagnosis:
     def __post_init__(self) -> None:
         self.exact, self.bits = accurate_values(self.graph, self.inputs, self.element)
         self.as_written = elements(self.exact[-1])[self.element]
-        self.deliberate = {at: self.rounded(at) for at in _deliberate_roundings(self.graph)}
+        self.deliberate = {at: self.rounded(at) for at in deliberate_roundings(self.graph)}
         if self.deliberate:
             with reals.precision(self.bits):
                 self.exact = exact_values(self.graph, as_reals(self.inputs), self.deliberate)
@@ -87,6 +87,8 @@ class Diagnosis:
         For `rounding`, ask `costliest_rounding`.
         """
         with np.errstate(all="ignore"), reals.precision(self.bits):
+            if (last := self.dropping_nan()) is not None:
+                return "approximation", last, f"`{self.graph.nodes[last].text}` drops the NaN"
             if found := self.spoiling_constant() or self.spoiling_operation():
                 return found
             if self.differs(self.ideal, self.target):
@@ -97,6 +99,15 @@ class Diagnosis:
             if (culprit := self.cancelling_sum()) is not None:
                 return "cancellation", culprit, ""
             return "rounding", None, ""
+
+    def dropping_nan(self) -> int | None:
+        """Where the result should be NaN, the last operation that turns one into a number."""
+        if not reals.is_nan(self.target) or math.isnan(self.values[-1][self.element]):
+            return None
+        has_nan = [bool(np.isnan(value).any()) for value in self.values]
+        nodes = reversed(list(enumerate(self.graph.nodes)))
+        found = (at for at, node in nodes if any(has_nan[arg] > has_nan[at] for arg in node.args))
+        return next(found, None)
 
     def spoiling_constant(self) -> tuple[Cause, int, str] | None:
         for index, node in enumerate(self.graph.nodes):

@@ -12,7 +12,7 @@ from flint import arb
 from ulpgate.approximations.numbers import reals
 from ulpgate.approximations.numbers.formats import Array
 from ulpgate.approximations.semantics.exact import exact_values
-from ulpgate.reference.pointwise import FAR, Inputs, accurate_value, as_reals
+from ulpgate.reference.pointwise import FAR, Inputs, accurate_value, as_reals, is_accurate_enough
 from ulpgate.reference.record import MpmathValue, record
 from ulpgate.schema.report import InputValues
 from ulpgate.schema.request import ROLES
@@ -126,10 +126,23 @@ class EvaluatedPoint:
             gap > case.tolerance.allowed(max(abs(y), self.scale), case.output) * (1 - 2.0**-40)
         )
 
+    @property
+    def is_changed(self) -> bool:
+        """Whether parity is asked for, and the two results differ."""
+        return self.runner.case.request.parity and repr(self.results[0]) != repr(self.results[1])
+
+    @property
+    def violates(self) -> bool:
+        if not is_accurate_enough(self.exact) or not (error := self.errors()[0]):
+            return False
+        return error == math.inf or self.differs(reals.real(self.results[0]), self.target)
+
     def errors(self, side: int = 0) -> tuple[float, float]:
         """The absolute error and the error in ULP."""
         output, y, exact = self.runner.case.output, self.results[side], self.target
         double = reals.to_double(exact)
+        if math.isnan(y) and math.isnan(double) and (rule := self.runner.case.nan_rule):
+            return (math.inf, math.inf) if rule.is_regression else (0.0, 0.0)
         if not math.isfinite(y) or not math.isfinite(double):
             nearest = float(output.round(double)) if not output.is_integer else double
             return (

@@ -3,12 +3,15 @@
 import math
 from collections.abc import Sequence
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ulpgate.approximations.numbers.formats import Array
+from ulpgate.explain.witnesses import worst_witness
 from ulpgate.schema.report import Witness
+from ulpgate.sweep.protocols import InputSource, Suspect
 from ulpgate.sweep.runner import Sweep
 
 MOST_RANGES = 32
@@ -31,19 +34,31 @@ def decided_ranges(sweep: Sweep) -> list[tuple[float, float]]:
     return _clean_ranges(sweep, undecided, ["undecided"]) if undecided.any() else []
 
 
-def extents_of(sweep: Sweep, witness: Witness) -> list[tuple[float, float]]:
-    """The run round a witness in which every result is the same wrong NaN, infinity or zero.
+class Extent(NamedTuple):
+    """A run of inputs at which every result is the same wrong NaN, infinity or zero."""
 
-    If it reaches one end of the range, any like run at the other end comes with it.
-    """
-    (x,), (span,) = witness.inputs.values(), sweep.runner.case.spans.values()
+    low: float
+    high: float
+    reason: str | None  # None where the cause changes along it
+
+
+def extents_of(source: InputSource, sweep: Sweep, witness: Witness) -> list[Extent]:
+    """The run round a witness and, if that reaches one end of the range, any at the other end."""
+    ((name, x),), dtype = witness.inputs.items(), source.case.dtype
     if not (own := _run_round(sweep, x, witness.candidate)):
         return []
-    first, last = sweep.blocks.dtype.values(span).tolist()
-    if (own[0] == first) == (own[1] == last):
-        return [own]
-    other = _run_round(sweep, last if own[0] == first else first, witness.candidate)
-    return sorted(filter(None, [own, other]))
+
+    def explained(value: float) -> Witness:
+        suspect = Suspect({name: dtype.round([value])[0, ...]}, 0)
+        return worst_witness(source, [suspect]) or witness
+
+    is_alike = all(explained(end).cause == witness.cause for end in own)
+    found = [Extent(*own, witness.reason if is_alike else None)]
+    is_first, is_last = dtype.ordinals(own) == (span := source.case.spans[name])
+    far_end = dtype.values(span[1] if is_first else span[0])
+    if is_first != is_last and (other := _run_round(sweep, far_end, witness.candidate)):
+        found.append(Extent(*other, explained(other[0] if is_first else other[1]).reason))
+    return found
 
 
 def _run_round(sweep: Sweep, x: ArrayLike, y: float) -> tuple[float, float] | None:

@@ -23,6 +23,7 @@ class Suspects:
     violations: list[Suspect] = field(default_factory=list)
     worst: dict[str, Suspect] = field(default_factory=dict)
     hidden_nans: list[Suspect] = field(default_factory=list)
+    unjudged_nan: Suspect | None = None  # an everyday input
 
     @property
     def severity(self) -> int:
@@ -40,6 +41,7 @@ class Suspects:
         hiding = np.flatnonzero(sweep.statistics["hides_nan"] * finder.is_swept)
         for block in _spread(hiding, _UNDEFINED_EXAMPLES - len(self.hidden_nans)):
             self.hidden_nans.append(finder.peak(block, "hides_nan"))
+        self.unjudged_nan = self.unjudged_nan or finder.everyday_input("nan_unjudged")
 
     def first_failure(self) -> Suspect | None:
         return min(self.violations, key=lambda one: (not one.severity, one.rank[2:]), default=None)
@@ -69,6 +71,8 @@ class _Finder:
         chosen: list[int] = []
         for rank in range(MINOR, self.ranks.max() + 1):
             chosen += _least(sizes, self.ranks == rank) + _least(-ulps, self.ranks == rank)
+        if self.case.method == "rows":
+            chosen += _least(-ulps, (self.ranks > 0) & (self.sweep.everyday_share == 1))
         for group in (self.ranks > 0, excused):
             for symptom in ("nan", "overflow", "unexcused", "infinite"):
                 for among in (overflowed, ~overflowed):
@@ -135,6 +139,23 @@ class _Finder:
             offset, element = divmod(int(at[pick]), self.case.width)
             details = int(ranks[pick]), int(symptoms[pick]), int(self.sweep.blocks.cells[block])
             yield Suspect(self.sweep.input_at(block, offset), element, float(ulps[pick]), *details)
+
+    def everyday_input(self, flag: str) -> Suspect | None:
+        """One that has a flag."""
+        sweep, width = self.sweep, self.case.width
+        flagged = np.flatnonzero(sweep.statistics[flag] * sweep.is_everyday() * self.is_swept)
+        in_order = flagged[np.argsort(self.extremity[flagged], kind="stable")]
+        for batch in (*self.batches(in_order[:1]), *self.batches(in_order[1:])):
+            columns = sweep.blocks.take(batch).inputs()
+            found = sweep.inspect(batch, [flag])[flag] & self.case.is_everyday(columns).repeat(
+                width
+            )
+            if found.any():
+                at, element = divmod(int(found.argmax()), width)
+                return Suspect(
+                    {name: columns[name][at, ...] for name in self.case.variables}, element
+                )
+        return None
 
     def peak(self, block: int, output: str) -> Suspect:
         values = self.sweep.inspect(np.array([block]), [output])[output]

@@ -6,36 +6,61 @@ from collections.abc import Iterator
 from ulpgate.approximations.language.graph import CONVERSIONS, Graph
 from ulpgate.approximations.numbers.formats import Format
 from ulpgate.explain.causes import is_lost_constant
-from ulpgate.explain.points import EvaluatedPoint, input_values
-from ulpgate.explain.summary import at_inputs, short
+from ulpgate.explain.points import describe_row, input_values
+from ulpgate.explain.specials import SpecialInputs, dropped_nan
+from ulpgate.explain.wording import at_inputs, short
 from ulpgate.schema.numbers import counted
 from ulpgate.schema.report import Result, ResultWarning, WarningCode
 from ulpgate.sweep.case import Case
+from ulpgate.sweep.protocols import Suspect
+from ulpgate.sweep.runner import CaseRunner
 from ulpgate.sweep.statistics import Statistics
 
 Found = Iterator[tuple[WarningCode, str]]
 
 
 def warnings_of(
-    result: Result, case: Case, totals: Statistics, dropped_nan: EvaluatedPoint | None
+    result: Result,
+    runner: CaseRunner,
+    totals: Statistics,
+    specials: SpecialInputs,
+    unjudged_nan: Suspect | None,
 ) -> list[ResultWarning]:
-    found = [*_of_results(result, case, totals, dropped_nan), *_of_formulas(case)]
+    case = runner.case
+    found = [
+        *_of_nans(runner, specials, unjudged_nan),
+        *_of_results(result, case, totals),
+        *_of_formulas(case),
+    ]
     return [ResultWarning(code=code, message=text) for code, text in dict.fromkeys(found)]
 
 
-def _of_results(
-    result: Result, case: Case, totals: Statistics, dropped_nan: EvaluatedPoint | None
-) -> Found:
-    noun = "output" if case.lengths else "input"
-    if point := dropped_nan:
+def _of_nans(runner: CaseRunner, specials: SpecialInputs, unjudged: Suspect | None) -> Found:
+    case = runner.case
+    if unjudged:
+        place = (
+            describe_row(unjudged.inputs, "a row")
+            if case.lengths
+            else at_inputs(input_values(unjudged.inputs), case.dtype)
+        )
+        told = f"For {place} the candidate gives NaN through 0/0, 0*inf or inf - inf"
+        yield "nan_unjudged", f"{told}. The reference has no value there, so it is not judged."
+    if specials.refused:
+        values = ", ".join(map(str, specials.refused))
+        yield "skipped", f"Not judged: inputs of {values}, on which the code raises an error."
+    if point := dropped_nan(runner, specials.reported):
         place = (
             "a row with a NaN"
             if case.lengths
             else at_inputs(input_values(point.inputs), case.dtype)
         )
         given = short(point.results[0], case.output)
-        other = "baseline" if result.baseline else "reference"
+        other = "baseline" if case.sides[1:] else "reference"
         yield "nan_dropped", f"For {place} the candidate gives {given}, and the {other} NaN."
+
+
+def _of_results(result: Result, case: Case, totals: Statistics) -> Found:
+    noun = "output" if case.lengths else "input"
     if case.points is not None and (count := int(totals.total("result_overflows"))):
         beyond = f"the exact result is too large for {case.output.name}"
         yield "result_overflows", f"On {counted(count, f'given {noun}')} {beyond}."

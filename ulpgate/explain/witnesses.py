@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from ulpgate.approximations.numbers import reals
 from ulpgate.approximations.numbers.formats import Array
 from ulpgate.approximations.semantics.interpreter import interpret
 from ulpgate.explain.causes import REASONS, Diagnosis
@@ -16,6 +15,7 @@ from ulpgate.reference.record import AuditError
 from ulpgate.schema.errors import RequestError
 from ulpgate.schema.report import Cause, Witness
 from ulpgate.sweep.blocks import as_columns
+from ulpgate.sweep.case import Case
 from ulpgate.sweep.protocols import Blame, InputSource, Suspect
 from ulpgate.sweep.runner import CaseRunner
 from ulpgate.sweep.verdict import SEVERITY_OF_RANK
@@ -25,21 +25,32 @@ _WORK = 40_000
 
 
 def find_witnesses(source: InputSource, suspects: list[Suspect]) -> list[Witness]:
-    """The worst violation of each cause, the most severe first."""
+    """The worst violation of each cause, the most severe first.
+
+    A regression is one under every outcome that the code allows.
+    """
     runner, found = source.runner, dict[Cause, Witness]()
     count = max(2, min(_MOST_SUSPECTS, _WORK // pointwise.cost(runner.case.reference)))
-    suspects = [one for one in suspects if not one.severity or _always_fails(runner, one)]
+    suspects = [one for one in suspects if not (one.severity and passing_outcome(runner, one))]
     suspects = _varied(suspects, count)
     for suspect, point in zip(suspects, EvaluatedPoint.each(runner, suspects), strict=True):
         runner.advance(0)
         if witness := _witness(source, suspect, point, found):
-            simpler = source.shrink(suspect)
-            if simpler is not suspect and _always_fails(runner, simpler):
+            simpler = source.shrink(suspect) if suspect.size < math.inf else suspect
+            if simpler is not suspect and not passing_outcome(runner, simpler):
                 point = EvaluatedPoint.at(runner, simpler.inputs, simpler.element)
                 retold = _witness(source, simpler, point, found)
                 witness = retold if retold and retold.cause == witness.cause else witness
             found[witness.cause] = witness
     return list(found.values())
+
+
+def worst_witness(source: InputSource, suspects: list[Suspect]) -> Witness | None:
+    """The worst regression of this one outcome, whatever the others give there."""
+    worst = min(suspects, key=lambda suspect: suspect.rank)
+    return _witness(
+        source, worst, EvaluatedPoint.at(source.runner, worst.inputs, worst.element), ()
+    )
 
 
 def _varied(suspects: list[Suspect], count: int) -> list[Suspect]:
@@ -54,28 +65,34 @@ def _varied(suspects: list[Suspect], count: int) -> list[Suspect]:
     return sorted((suspect for _, suspect in chosen), key=lambda suspect: suspect.rank)
 
 
-def _always_fails(runner: CaseRunner, suspect: Suspect) -> bool:
-    """Whether it is a violation under every other outcome that either side's code allows."""
-    case, columns = runner.case, as_columns(suspect.inputs)
-    for other in case.other_outcomes():
-        again = CaseRunner(other, runner.launcher, runner.advance)
-        if not again.fails_at(columns)[suspect.element]:
-            return False
-    return True
+def passing_outcome(runner: CaseRunner, suspect: Suspect) -> Case | None:
+    """The case under another outcome that a side's code allows, if this is no violation there."""
+    others = (
+        CaseRunner(one, runner.launcher, runner.advance) for one in runner.case.other_outcomes()
+    )
+    return next((one.case for one in others if not _fails(one, suspect)), None)
+
+
+def _fails(runner: CaseRunner, suspect: Suspect) -> bool:
+    """No cell excuses it. Where the fast reference cannot tell, the exact one does."""
+    names = ("candidate.finite.0", "candidate.unexcused", "differences", "undecided", "undefined")
+    seen = runner.outputs_at(as_columns(suspect.inputs), names)
+    finite, infinite, differs, *unjudged = (seen[name][suspect.element] for name in names)
+    if not any(unjudged):
+        return bool(finite or infinite or (differs and runner.case.request.parity))
+    point = EvaluatedPoint.at(runner, suspect.inputs, suspect.element)
+    return point.is_changed or point.violates
 
 
 def _witness(
     source: InputSource, suspect: Suspect, point: EvaluatedPoint, known: Container[Cause]
 ) -> Witness | None:
     """None if its cause has a witness already, or its reference is not accurate enough."""
-    case = source.case
-    changed = case.request.parity and repr(point.results[0]) != repr(point.results[1])
+    case, violates = source.case, point.violates
     is_known = pointwise.is_accurate_enough(point.exact)
-    if not is_known and not changed:
+    if not is_known and not point.is_changed:
         return None
-    error, ulps = point.errors() if is_known else (0.0, 0.0)
-    violates = error > 0 and point.differs(reals.real(point.results[0]), point.target)
-    if not violates and not changed:
+    if not violates and not point.is_changed:
         place = point.fields()["inputs"]
         for side in (side for side in case.sides if not side.graph):
             cause = "gave two results for one input; it must not depend on the other inputs"
@@ -87,7 +104,7 @@ def _witness(
     return Witness(
         **point.fields(),
         **vars(replace(blame, reason=blame.reason or REASONS[blame.cause].format(blame.culprit))),
-        ulp_error=ulps,
+        ulp_error=point.errors()[1] if is_known else 0.0,
         regression=bool(suspect.severity),
         severity=SEVERITY_OF_RANK[suspect.severity],
         description=describe_row(suspect.inputs, source.origin(suspect.cell))

@@ -140,11 +140,12 @@ class RowFamily:
             {min(float(size), reach) for size in sizes if size >= dtype.least_positive}
         ) or [reach]
 
-    def at(self, level: float) -> str:
-        """A level, as the end of a sentence that starts with "once" or "where"."""
-        number = f"{level:,.0f}" if 100 <= level < 1e7 else f"{level:.3g}"
+    def at(self, *levels: float) -> str:
+        """A level, or the two ends of some, to follow "once" or "where"."""
         if self.parameter == "share masked":
-            return f"{level:.1%} of the row is masked".replace(".0%", "%")
+            shares = " to ".join(f"{level:.1%}".replace(".0%", "%") for level in levels)
+            return f"{shares} of the row is masked"
+        number = " to ".join(f"{x:,.0f}" if 100 <= x < 1e7 else f"{x:.3g}" for x in levels)
         return (
             f"the magnitude is {number}"
             if self.parameter == "magnitude"

@@ -109,16 +109,21 @@ def _onset(family: families.RowFamily, levels: Array, failing: Array) -> tuple[f
     if failing[everyday] and everyday:
         return float(levels[everyday]), f"even where {family.at(levels[everyday])}"
     above, below = members[members >= everyday], members[members < everyday]
-    clauses = []
-    if len(above):
-        first, last = above[[0, -1]]
-        end = f", up to {levels[last]:g}" * bool(first < last < len(levels) - 1)
-        word = "where" if first == last < len(levels) - 1 else "once"
-        clauses.append(f"{word} {family.at(levels[first])}{end}")
-    if len(below):
-        is_open_ended = len(below) == int(below[-1]) + 1
-        clauses.append(f"where {family.at(levels[below[-1]])}{' or less' * is_open_ended}")
+    clauses = [_stretch(family, levels, part) for part in (above, below) if len(part)]
     return float(levels[above[0] if len(above) else below[-1]]), ", and ".join(clauses)
+
+
+def _stretch(family: families.RowFamily, levels: Array, members: Array) -> str:
+    """A clause for some failing levels. It is a range only if none between them is clear."""
+    first, last = members[[0, -1]]
+    if len(members) <= last - first:
+        count = f"{len(members)} of the {last - first + 1} levels"
+        return f"at {count} where {family.at(levels[first], levels[last])}"
+    if last == len(levels) - 1:
+        return f"once {family.at(levels[first])}"
+    if first == 0 and family.parameter == "magnitude":
+        return f"where {family.at(levels[last])} or less"
+    return f"where {family.at(*dict.fromkeys(levels[[first, last]]))}"
 
 
 def note_onset_lengths(results: list[Result]) -> None:

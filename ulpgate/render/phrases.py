@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from ulpgate.render.document import code
 from ulpgate.schema.fields import CODE_FIELDS
+from ulpgate.schema.numbers import few_digits
 from ulpgate.schema.report import Report, Result, Witness, Worst
 from ulpgate.schema.request import ROLES
 from ulpgate.schema.tolerance import Tolerance
@@ -42,8 +43,8 @@ def subject(result: Result) -> str:
 
 
 def harm(result: Result) -> str:
-    """An older report has no headline, and its summary's first sentence stands in."""
-    return (result.headline or result.summary.partition(". ")[0]).removesuffix(".")
+    """The oldest reports have no headline."""
+    return (result.headline or result.verdict).removesuffix(".")
 
 
 def _shown(value: Any) -> str:
@@ -66,12 +67,15 @@ def inputs_text(point: Worst) -> str:
     )
 
 
-def point_text(point: Worst) -> str:
+def point_text(point: Worst, in_full: bool = False) -> str:
+    exact = (
+        point.reference if in_full else few_digits(point.reference, type(point.candidate) is int)
+    )
     element = "" if point.element is None else f" in element {point.element}"
     baseline = "" if point.baseline is None else f", baseline {point.baseline}"
     text = (
         f"{inputs_text(point)} gives {point.candidate}{element}{baseline}, "
-        f"exact {point.reference} ({figure(point.ulp_error)} ULP)"
+        f"exact {exact} ({figure(point.ulp_error)} ULP)"
     )
     return f"{text}; {blame(point)}" if isinstance(point, Witness) else text
 
@@ -100,7 +104,12 @@ def conditions(result: Result, report: Report) -> dict[str, str]:
     """
     request, found = result.request, {}
     if points := report.request.get("points"):
-        found["points"] = ", ".join(f"{name} = {_shown(given)}" for name, given in points.items())
+        files = {
+            name: f" from {file}" for name, file in (report.request.get("origins") or {}).items()
+        }
+        found["points"] = ", ".join(
+            f"{name} = {_shown(given)}{files.get(name, '')}" for name, given in points.items()
+        )
     else:
         ranges = [
             f"{name} in [{'-inf' if low is None else low}, {'inf' if high is None else high}]"

@@ -1,12 +1,13 @@
 """A report as a document."""
 
 import json
-import re
 import shlex
 from collections import Counter
+from collections.abc import Iterable, Mapping
 
-from ulpgate.render.document import Code, Document, Heading, Items, Table, code
+from ulpgate.render.document import Block, Code, Document, Heading, Items, Table, code
 from ulpgate.render.phrases import (
+    blame,
     conditions,
     extent,
     figure,
@@ -21,6 +22,7 @@ from ulpgate.schema.report import (
     Measures,
     Report,
     Result,
+    ResultWarning,
     Witness,
     worst_first,
 )
@@ -30,6 +32,13 @@ MEASURES = [name for name in Measures.model_fields if name not in ("histogram", 
 _COUNTS = (
     "undefined", "undecided", "unrepresentable", "regressions", "improvements", "differences",
 )  # fmt: skip
+_FAULTS = ("nan", "overflow", "missed_overflow")
+# How many statements of each kind fit one screen.
+_AT_A_GLANCE = {
+    "witness": 1, "range": 2, "family": 1, "unjudged": 3, "advice": 2, "repair": 2, "reference": 1,
+    "note": 2,
+}  # fmt: skip
+_SHOWN_APART = ("headline", "warning")
 _SHOWN_RANGES = 6
 _SHOWN_STEPS = 24
 _SHOWN_LINES = 400
@@ -41,54 +50,91 @@ def title(result: Result) -> str:
 
 
 def short_document(report: Report) -> Document:
-    """About a screen: the worst result in brief, and the harm of each of the others."""
+    """One screen: how the worst result fails, why and what to do, then each other's headline."""
     worst, *others = worst_first(report.results)
-    document: Document = [Heading(title(worst)), *in_brief(worst, report, witnesses=1)]
-    document += _repairs(worst, report, most=2)
+    blamed = [f"Blamed: {blame(one)}" for one in worst.witnesses[:1] if one.line]
+    document: Document = [Heading(harm(worst)), _side_by_side(worst)]
+    document += [
+        Items(
+            [*_said(worst, _AT_A_GLANCE), *blamed, *warnings(worst).texts, _judged(worst, report)]
+        )
+    ]
+    document += _repairs(worst, most=2)
+    shown = {warning.message for warning in worst.warnings}
     for result in others:
-        document += [Heading(title(result)), warnings(result), *_repairs(result, report, most=1)]
+        fresh = [warning for warning in result.warnings if warning.message not in shown]
+        shown |= {warning.message for warning in fresh}
+        document += [Heading(title(result)), Items([*map(_warning, fresh)])]
+        document += _repairs(result, most=1)
     return [*document, *_overview(report, with_table=False)]
 
 
 def full_document(report: Report) -> Document:
     document: Document = []
     for result in worst_first(report.results):
-        document += [Heading(title(result)), *in_brief(result, report, witnesses=0)]
-        document += [*sources(result), *_figures(result), *_repairs(result, report)]
+        told = " ".join(one.text for one in result.statements if one.kind not in _SHOWN_APART)
+        document += [Heading(title(result)), told if result.statements else result.summary]
+        document += [Items([*warnings(result).texts, _judged(result, report)])]
+        document += [*sources(result), *_figures(result), *_repairs(result)]
         for witness in result.witnesses:
-            document += [Heading(_kind(witness), 3), point_text(witness), *_trace(witness)]
+            document += [Heading(_kind(witness), 3), point_text(witness, in_full=True)]
+            document += _trace(witness)
     return [*document, *_overview(report, with_table=True)]
 
 
-def in_brief(result: Result, report: Report, witnesses: int | None = None) -> Document:
-    """What follows a result's `title`: its summary, warnings, witnesses and conditions."""
+def in_brief(result: Result, report: Report) -> Document:
+    """What follows a `title` in a gate's message. Each witness is there to be copied."""
+    told = _said(result, {"verdict": 1} | _AT_A_GLANCE | {"witness": 0})
+    if result.verdict == "inconclusive":  # its witness may be of another run than the figures
+        told += _said(result, {"witness": 1}) if result.statements else []
+    lines = [f"{_kind(one)}: {point_text(one)}" for one in result.witnesses]
+    return [" ".join(told), Items([*warnings(result).texts, *lines, _judged(result, report)])]
+
+
+def _said(result: Result, most: Mapping[str, int]) -> list[str]:
+    """The first statements of some kinds. An older report has only its summary."""
+    seen, texts = Counter[str](), []
+    for statement in result.statements:
+        seen[statement.kind] += 1
+        if seen[statement.kind] <= most.get(statement.kind, 0):
+            texts.append(statement.text)
+    return texts if result.statements else [result.summary]
+
+
+def _judged(result: Result, report: Report) -> str:
     settings = (
         f"{name.replace('_', ' ')} {code(text)}"
         for name, text in conditions(result, report).items()
     )
-    lines = [f"{_kind(one)}: {point_text(one)}" for one in result.witnesses[:witnesses]]
-    lines.append(f"Judged {'; '.join([extent(result), *settings])}")
-    return [_summary(result, is_whole=witnesses == 0), Items([*warnings(result).texts, *lines])]
+    return f"Judged {'; '.join([extent(result), *settings])}"
 
 
-def _summary(result: Result, is_whole: bool) -> str:
-    """Less what is printed beside it. Unless whole, also less its witnesses and most families."""
-    left_out = [re.escape(text) for text in (harm(result), *(w.message for w in result.warnings))]
-    if not is_whole:
-        left_out += [re.escape(one.summary) for one in result.families if one.failing][1:]
-        left_out += [
-            rf"\b(At|On) ((?!\. ).)*? it gives ((?!\. ).)*?, because {re.escape(one.reason)}"
-            for one in result.witnesses
-            if one.reason
-        ]
-    summary = result.summary
-    for pattern in left_out:
-        summary = re.sub(rf"{pattern}\.? ?", "", summary, count=1)
-    return summary
+def _measures(result: Result, names: Iterable[str], corner: str) -> Table:
+    sides = {role.capitalize(): side for role in ROLES if (side := getattr(result, role))}
+    rows = [
+        [label(Measures, name), *(figure(getattr(side, name)) for side in sides.values())]
+        for name in names
+        if getattr(result.candidate, name) is not None
+    ]
+    return Table([[corner, *sides], *rows], figures=(1, 2))
+
+
+def _side_by_side(result: Result) -> Block:
+    if result.stopped_early:
+        return subject(result)
+    sides = [side for side in (result.candidate, result.baseline) if side]
+    faults = [name for name in _FAULTS if any(getattr(side, name) for side in sides)]
+    return _measures(
+        result, ["everyday_max_ulp", "max_ulp", "violations", *faults], subject(result)
+    )
+
+
+def _warning(warning: ResultWarning) -> str:
+    return f"Warning {code(warning.code)}: {warning.message}"
 
 
 def warnings(result: Result) -> Items:
-    return Items([f"Warning {code(one.code)}: {one.message}" for one in result.warnings])
+    return Items([*map(_warning, result.warnings)])
 
 
 def sources(result: Result) -> Document:
@@ -129,12 +175,6 @@ def _overview(report: Report, with_table: bool) -> Document:
 def _figures(result: Result) -> Document:
     if result.stopped_early:
         return []
-    sides = {role.capitalize(): side for role in ROLES if (side := getattr(result, role))}
-    measures = [
-        [label(Measures, name), *(figure(getattr(side, name)) for side in sides.values())]
-        for name in MEASURES
-        if getattr(result.candidate, name) is not None
-    ]
     lists = {
         "Counts": [f"{count:,} {name}" for name in _COUNTS if (count := getattr(result, name))],
         "By preset": [f"{name} {verdict}" for name, verdict in result.verdicts.items()],
@@ -143,7 +183,7 @@ def _figures(result: Result) -> Document:
     }
     document: Document = [
         Heading("Measures", 3),
-        Table([["Measure", *sides], *measures], figures=(1, 2)),
+        _measures(result, MEASURES, "Measure"),
         Items([f"{name}: {', '.join(items)}" for name, items in lists.items() if items]),
     ]
     if families := sorted(result.families, key=lambda family: not family.failing):
@@ -176,15 +216,14 @@ def _trace(witness: Witness) -> Document:
     return [Table(rows), cut * (len(steps) > _SHOWN_STEPS)] if steps else []
 
 
-def _repairs(result: Result, report: Report, most: int | None = None) -> Document:
-    if not result.repairs:
-        was_sought = report.request.get("repair") and result.verdict == "unsafe"
-        return ["No repair passes."] if was_sought and "repair" not in result.summary else []
+def _repairs(result: Result, most: int | None = None) -> Document:
     document: Document = []
     for repair in result.repairs[:most]:
-        side = repair.candidate
+        side, state = repair.candidate, str(repair.verdict)
+        if repair.severity:
+            state = f"clears the gate, but is still {repair.severity}"
         document += [
-            f"Repair ({repair.verdict}, {repair.cost:.3g} times the cost): {repair.description}",
+            f"Repair ({state}, {repair.cost:.3g} times the cost): {repair.description}",
             Code(f"--candidate {shlex.quote(side if isinstance(side, str) else json.dumps(side))}"),
         ]
     return document

@@ -27,7 +27,10 @@ def as_markdown(report: Report) -> str:
 
 def as_csv(report: Report) -> str:
     """One line for each result."""
-    rows = [_csv_row(result, report) for result in report.results]
+    return csv_text([_csv_row(result, report) for result in report.results])
+
+
+def csv_text(rows: list[dict[str, Any]]) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, list({name: None for row in rows for name in row}))
     writer.writeheader()

@@ -9,7 +9,7 @@ import numpy as np
 from ulpgate.approximations.language.graph import Graph
 from ulpgate.approximations.language.rewrite import Term
 from ulpgate.approximations.numbers.formats import FP32, Array
-from ulpgate.explain.summary import short
+from ulpgate.explain.wording import short
 from ulpgate.repair.examples import as_examples
 from ulpgate.repair.formulas import Change, Formulas
 from ulpgate.repair.quick_check import Errors, QuickCheck

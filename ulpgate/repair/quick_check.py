@@ -13,12 +13,14 @@ import numpy as np
 from ulpgate.approximations.language.graph import Graph
 from ulpgate.approximations.numbers.formats import FP32, Array
 from ulpgate.approximations.semantics.interpreter import interpret
-from ulpgate.explain.severity import explained_errors
+from ulpgate.explain.allowance import explained_errors
+from ulpgate.explain.severity import element_ranks
 from ulpgate.reference import pointwise
 from ulpgate.reference.pointwise import Inputs
 from ulpgate.schema.report import Severity
 from ulpgate.sweep.runner import CaseRunner
-from ulpgate.sweep.verdict import SEVERITY_OF_RANK, BaselineComparison, severity_ranks
+from ulpgate.sweep.statistics import NAN_FLAGS
+from ulpgate.sweep.verdict import SEVERITY_OF_RANK, BaselineComparison
 
 # Past this many times the tolerance, one wrong result is as bad as another.
 _WORST_EXCESS = 2.0**24
@@ -78,6 +80,10 @@ class QuickCheck:
         case = self.case
         for example in examples:
             self.runner.advance(0)
+            if case.points is None and any(
+                not (x.ndim or np.isfinite(x)) for x in example.values()
+            ):
+                continue  # infinities and NaN get a guard at the end
             self.examples.append(example)
             for name, graph in case.exact.items():
                 held_in = case.output if name == "reference" else FP32
@@ -94,6 +100,8 @@ class QuickCheck:
         self.target = self._given["given.reference.0"]
         for side in case.sides:
             self._given[f"given.{side.role}.overflowed"] = np.zeros(self.target.shape, bool)
+        flags = self.runner.outputs_at(self.columns, NAN_FLAGS)
+        self._given |= {f"given.{name}": flags[name] for name in NAN_FLAGS}
         for side in case.sides[1:]:
             results = self.results(side.graph) if side.graph else side.run(self.columns)
             self._given["given.baseline"] = results
@@ -128,9 +136,9 @@ class QuickCheck:
         comparison = BaselineComparison(statistics, self._cells, self.runner.spec.scoring, False)
         regressions, shape = comparison.regressions(), self.target.shape
         if self.threshold:
-            elements = ((seen[name] > self._explained).reshape(shape) for name in _OUTPUTS[1:])
-            past = (np.asarray(is_past.any(axis=1)) for is_past in elements)
-            ranks = severity_ranks(regressions > 0, self._is_everyday, *past)
+            regresses, everyday = np.repeat([regressions > 0, self._is_everyday], shape[1], axis=1)
+            ranks = element_ranks(self.case, regresses, everyday, seen, self._explained)
+            ranks = ranks.reshape(shape).max(axis=1)
             regressions = regressions * (ranks >= SEVERITY_OF_RANK.index(self.threshold))
         return Errors(seen["candidate.excess"].reshape(shape), regressions)
 

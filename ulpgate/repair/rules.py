@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
-from ulpgate.approximations.language.graph import REDUCTIONS
+from ulpgate.approximations.language.graph import REDUCTIONS, Node
 from ulpgate.approximations.language.parser import parse
 from ulpgate.approximations.language.rewrite import Rule, Term
 from ulpgate.repair.formulas import Change, Formulas
@@ -268,6 +268,14 @@ def passing_nan_on(terms: Formulas, root: Term) -> Change:
     for name in ("min", "max"):
         root = _everywhere(terms, (parse(f"f{name}(a, b)"), parse(f"{name}(a, b)")), root)
     return "use `min` and `max`, which pass NaN on", root
+
+
+def special_guard(terms: Formulas, root: Term, name: str, value: str, result: float) -> Change:
+    """`value` is inf, -inf or nan."""
+    test = "isnan({})" if value == "nan" else f"{{}} == {value}"
+    variable = terms.add(Node("variable", name=name, text=name))
+    term = terms.read(f"where({test.format('a')}, {result!r}, b)", a=variable, b=root)
+    return f"give `{result!r}` where `{test.format(name)}`", term
 
 
 def shifts(terms: Formulas, root: Term, rows: list[str]) -> Iterator[Change]:

@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from ulpgate.approximations.errors import FormulaError
 from ulpgate.candidates.kinds import kind_of
+from ulpgate.explain.specials import SpecialInputs
 from ulpgate.judge import judge
 from ulpgate.repair.cost import cost
 from ulpgate.repair.examples import failures, sample
 from ulpgate.repair.proposals import Proposal, Proposals
 from ulpgate.repair.quick_check import UNUSABLE, QuickCheck
-from ulpgate.repair.rules import passing_nan_on
+from ulpgate.repair.rules import passing_nan_on, special_guard
 from ulpgate.schema.implementation import Implementation
 from ulpgate.schema.report import (
     SEVERITIES_WORST_FIRST,
@@ -20,6 +21,7 @@ from ulpgate.schema.report import (
     Result,
     fails,
     mildest_failing,
+    reaches,
 )
 from ulpgate.sweep.case import Case
 from ulpgate.sweep.launcher import Launcher
@@ -124,15 +126,21 @@ class _Search:
 
     def repairs(self, most_sweeps: int, wanted: int) -> list[Repair]:
         severities = [level for level in self.fail_on or () if level in SEVERITIES_WORST_FIRST]
-        if fails(self.result, severities):
-            self.proposals.explore(self.proposals.original)
-            self.run(most_sweeps, wanted)
-        else:
+        original = self.proposals.original
+        if not fails(self.result, severities):
             self.clear_warnings()
+        elif not (self.fails_only_at_specials() and self.sweep(original, original)):
+            self.proposals.explore(original)
+            self.run(most_sweeps, wanted)
         return sorted(
             (repair for _, repair in self.found),
             key=lambda repair: (-VERDICTS_WORST_FIRST.index(repair.verdict), repair.cost),
         )
+
+    def fails_only_at_specials(self) -> bool:
+        original = self.proposals.original
+        is_sound = self.result.severity == "edge" and not self.proposals.score(original).regressions
+        return is_sound and self.keeping_specials(original) != original
 
     def clear_warnings(self) -> None:
         """A wider format keeps a constant, and `min` and `max` keep a NaN."""
@@ -213,10 +221,9 @@ class _Search:
             for other, repair in self.found
         )
 
-    def sweep(self, proposal: Proposal, trial: Proposal) -> bool:
-        self.swept.add(trial)
-        case, launcher, trial = self.case, self.runner.launcher, self.proposals.guarded(trial)
-        formula = self.proposals.terms.text(trial.term)
+    def case_of(self, trial: Proposal) -> Case:
+        """Raises `FormulaError` if it has outgrown the limits on a formula."""
+        case, formula = self.case, self.proposals.terms.text(trial.term)
         options = vars(trial.options) | {
             "compute": trial.options.compute and trial.options.compute.name
         }
@@ -225,14 +232,41 @@ class _Search:
         )
         changes = {"candidate": given, "fail_on": self.fail_on, "stop_early": True}
         changed = replace(case, request=case.request.model_copy(update=changes))
+        # From its text, so that what is judged is what is shown.
+        side = kind_of(given)(given, "candidate", changed).on_backend(self.runner.launcher.backend)
+        return replace(changed, sides=[side, *case.sides[1:]])
+
+    def keeping_specials(self, trial: Proposal) -> Proposal:
+        """With what it takes to treat infinities and NaN as the baseline does, if a gate asks."""
+        terms, level = self.proposals.terms, mildest_failing(self.fail_on)
+
+        def specials(one: Proposal) -> SpecialInputs:
+            return SpecialInputs(
+                CaseRunner(self.case_of(one), self.runner.launcher, self.runner.advance)
+            )
+
+        if (level and not reaches("edge", level)) or not (found := specials(trial)).regressions:
+            return trial
+        step, term = passing_nan_on(terms, trial.term)
+        passing = trial.then(step, term=term)
+        if len((fewer := specials(passing)).regressions) < len(found.regressions):
+            trial, found = passing, fewer
+        for suspect in found.regressions:
+            places = [(name, str(x)) for name, x in suspect.inputs.items() if not x.ndim]
+            if place := next((place for place in places if place in found.settled), None):
+                step, term = special_guard(terms, trial.term, *place, found.settled[place])
+                trial = trial if step in trial.steps else trial.then(step, term=term)
+        return trial
+
+    def sweep(self, proposal: Proposal, trial: Proposal) -> bool:
+        self.swept.add(trial)
         try:
-            # From its text, so that what is judged is what is shown.
-            side = kind_of(given)(given, "candidate", changed).on_backend(launcher.backend)
+            trial = self.keeping_specials(self.proposals.guarded(trial))
+            changed = self.case_of(trial)
         except FormulaError:
-            return False  # It has outgrown the limits on a formula.
-        result = judge(
-            replace(changed, sides=[side, *case.sides[1:]]), launcher, self.runner.advance
-        )
+            return False
+        case, side, given = self.case, changed.sides[0], changed.sides[0].given
+        result = judge(changed, self.runner.launcher, self.runner.advance)
         if fails(result, self.fail_on):
             self.check.add(failures(result, case))
             self.fresh.clear()
@@ -241,7 +275,7 @@ class _Search:
         assert side.lowered
         fields, steps = given.model_dump(exclude_defaults=True), ", then ".join(trial.steps)
         repair = Repair(
-            candidate=fields if len(fields) > 1 else formula,
+            candidate=fields if len(fields) > 1 else str(given.formula),
             verdict=result.verdict,
             severity=result.severity,
             cost=round(cost(side.lowered) / cost(case.sides[0].lowered), 2),

@@ -46,6 +46,16 @@ def brief(value: float | None) -> str:
     return f"{value:,.0f}" if 1_000 <= abs(value) < 1e9 else f"{value:.3g}"
 
 
+def few_digits(reference: str, is_integer: bool = False) -> str:
+    """Its exponent may be beyond a double's. Beside an integer result, a whole one has all."""
+    if reference == "undecided":
+        return reference
+    if is_integer and (exact := Decimal(reference)).is_finite() and 10**7 <= abs(exact) < 2**66:
+        return f"{exact:.1f}".removesuffix(".0")
+    mantissa, mark, exponent = reference.partition("e")
+    return f"{float(mantissa) + 0:.7g}{mark}{exponent}"
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

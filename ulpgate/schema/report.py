@@ -21,7 +21,7 @@ WarningCode = Literal[
 ]  # fmt: skip
 StatementKind = Literal[
     "headline", "verdict", "warning", "witness", "family", "range", "unjudged", "improvement",
-    "advice", "repair", "presets", "origin", "arithmetic", "note",
+    "advice", "repair", "presets", "reference", "origin", "arithmetic", "note",
 ]  # fmt: skip
 GateStatus = Literal["passed", "failed", "inconclusive"]
 _FAIL_ON: tuple[str, ...] = (*SEVERITIES_WORST_FIRST, *get_args(WarningCode))
@@ -101,6 +101,11 @@ class HistogramBin(BaseModel):
 class Measures(BaseModel):
     violations: int
     misrounded: int
+    misrounded_open: int | None = Field(
+        default=None,
+        title="maybe misrounded",
+        description="Results so near a tie that the work budget left them out of `misrounded`.",
+    )
     overflow: int
     nan: int = Field(title="NaN")
     underflow: int
@@ -110,6 +115,9 @@ class Measures(BaseModel):
         default=None,
         title="not zero for zero",
         description="Results that are not zero where r is, which `max_rel_error` leaves out.",
+    )
+    everyday_max_ulp: Number | None = Field(
+        default=None, title="max ULP on everyday rows", description="For generated rows."
     )
     max_ulp: Number = Field(title="max error (ULP)")
     mean_ulp: Number = Field(title="mean error (ULP)")
@@ -279,7 +287,24 @@ class Result(BaseModel):
 
 def worst_first(results: Iterable[Result]) -> list[Result]:
     verdict, severity = VERDICTS_WORST_FIRST.index, (None, *SEVERITIES_WORST_FIRST).index
-    return sorted(results, key=lambda one: (verdict(one.verdict), severity(one.severity)))
+    return sorted(
+        results,
+        key=lambda one: (verdict(one.verdict), severity(one.severity or one.severity_at_worst)),
+    )
+
+
+def worst_of(variants: Iterable[Result]) -> Result:
+    """One result for several runs of a case. It keeps what a gate would read in the others."""
+    worst, *others = worst_first(variants)
+    for other in others:
+        at_worst, known = other.severity_at_worst, worst.severity_at_worst or worst.severity
+        if at_worst and known and not reaches(known, at_worst):
+            worst.severity_at_worst = at_worst
+            worst.say("unjudged", f"Run another way, it may be {at_worst}. {other.headline}")
+        for warning in other.warnings:
+            if warning.code not in (own.code for own in worst.warnings):
+                worst.warn(warning.code, warning.message)
+    return worst
 
 
 class Skipped(BaseModel):

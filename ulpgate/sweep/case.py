@@ -2,17 +2,21 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
-from ulpgate.approximations.language.graph import Graph
+from ulpgate.approximations.errors import FormulaError
+from ulpgate.approximations.language.graph import CONVERSIONS, Graph, Options
+from ulpgate.approximations.language.parser import read
 from ulpgate.approximations.numbers.formats import Array, Format
+from ulpgate.approximations.semantics.lowering import lower, may_lack_value
 from ulpgate.schema.entry import Entry
 from ulpgate.schema.request import Request
 from ulpgate.schema.tolerance import Tolerance, presets_for
 from ulpgate.sweep.blocks import Columns, size_of
-from ulpgate.sweep.kernel import KernelSpec
+from ulpgate.sweep.kernel import KernelSpec, NanRule
 from ulpgate.sweep.protocols import Candidate
 from ulpgate.sweep.scoring import ScoringOptions
 
@@ -84,6 +88,33 @@ class Case:
         """Whether run time matters more than compile time."""
         return self.work >= _LONG_RUNNING
 
+    @property
+    def is_own_reference(self) -> bool:
+        return not self.request.reference and not any(side.parsed for side in self.sides[1:])
+
+    @cached_property
+    def nan_rule(self) -> NanRule | None:
+        """None where every input has an exact value, or no result can be NaN."""
+        nodes, is_given = self.reference.nodes, self.points is not None
+        is_partial = is_given or any(may_lack_value(nodes, node) for node in nodes)
+        is_partial |= not all(math.isfinite(node.value) for node in nodes)
+        if not is_partial or self.output.is_integer or not (graph := self._nearest_formula()):
+            return None
+        steps = sum(bool(node.args) and node.op not in CONVERSIONS for node in graph.nodes)
+        is_alone = self.is_own_reference and len(self.sides) == 1
+        return NanRule(graph, is_alone and steps > 1, is_given)
+
+    def _nearest_formula(self) -> Graph | None:
+        """The candidate's graph. For code that has none, the reference's formula stands in."""
+        for side in self.sides:
+            if side.lowered and side.lowered.result.length == self.reference.result.length:
+                return side.graph or side.lowered
+        try:
+            parsed = read(self.request.reference or "", self.request.varied()).graph
+            return lower(parsed, self.dtype, self.output, Options(), self.lengths)
+        except FormulaError:
+            return None
+
     def other_outcomes(self) -> list["Case"]:
         """The case under each other behaviour that either side's code allows."""
         return [
@@ -139,4 +170,5 @@ class Case:
             ),
             long_running=is_grid and self.is_long,
             is_brief=self.work <= _BRIEF,
+            nan_rule=self.nan_rule,
         )

@@ -20,7 +20,9 @@ from ulpgate.reference.bounded import Bounded
 from ulpgate.reference.taylor import PIECE_WIDTH
 from ulpgate.schema.request import ROLES
 from ulpgate.sweep.integer_scoring import IntegerScorer
+from ulpgate.sweep.nan_origins import Followed, NanOrigins
 from ulpgate.sweep.scoring import Expected, Scorer, ScoringOptions, is_far, is_tight
+from ulpgate.sweep.statistics import NAN_FLAGS
 
 # Of a precondition only the sign is read, and an exponential scale does not change that.
 _FOR_SCORING: dict[str, Callable[[Ball], Ball]] = {
@@ -29,7 +31,17 @@ _FOR_SCORING: dict[str, Callable[[Ball], Ball]] = {
     "precondition": lambda ball: balls.without_tail(ball.mantissa),
 }
 EXACT_FORMULAS = tuple(_FOR_SCORING)
+Layout = Literal["grid", "listed", "rows"]
 Part = Literal["whole", "statistics", "values"]
+
+
+@dataclass(frozen=True)
+class NanRule:
+    """How to judge the candidate's NaN where the reference has no value."""
+
+    graph: Graph  # the candidate's, or one that stands for its code
+    is_regression: bool  # through 0/0 or its like, on finite inputs
+    has_given_points: bool  # on which it is then one through anything
 
 
 @dataclass(frozen=True)
@@ -45,7 +57,7 @@ class KernelSpec:
     it compiles quickly, and one scorer serves every formula.
     """
 
-    layout: Literal["grid", "listed", "rows"]
+    layout: Layout
     dtype: Format
     variables: tuple[str, ...]
     lengths: tuple[int, ...]
@@ -57,6 +69,7 @@ class KernelSpec:
     is_brief: bool = False
     part: Part = "whole"
     inputs_in_fp64: bool = False
+    nan_rule: NanRule | None = None
 
     def scorer(self) -> "KernelSpec":
         """The kernel that scores given results against given exact values."""
@@ -66,7 +79,7 @@ class KernelSpec:
 
     def given_buffers(self) -> dict[str, Type]:
         """What `scorer()` reads."""
-        buffers: dict[str, Type] = {}
+        buffers: dict[str, Type] = {f"given.{name}": "bool" for name in NAN_FLAGS}
         for role in ROLES[: len(self.implementations)]:
             buffers[f"given.{role}"] = carrier(self.scoring.output)
             buffers[f"given.{role}.overflowed"] = "bool"
@@ -142,12 +155,14 @@ class _Assembler:
     def score(self, load: Loader, piece: list[Value]) -> Callable[[Value, Value | None], None]:
         """Emits what an input's elements share, and returns what emits the rest for one."""
         builder, spec = self.builder, self.spec
-        results = [
-            Walker(builder, Rounded(builder, graph, self.arithmetic, spec.layout == "grid"), load)
-            if graph
-            else None
-            for graph in spec.implementations
-        ]
+        rounded = partial(
+            Rounded, builder, arithmetic=self.arithmetic, finite_inputs=spec.layout == "grid"
+        )
+        graphs, origins = list(spec.implementations), None
+        if rule := spec.nan_rule:
+            domain = NanOrigins(builder, rounded(rule.graph), rule.has_given_points)
+            origins, graphs[0] = Walker(builder, domain, load), None
+        results = [Walker(builder, rounded(graph), load) if graph else None for graph in graphs]
         in_tiers = spec.layout == "grid" and not spec.scoring.output.is_integer
         exact = {
             name: self.in_balls(graph, load, True)
@@ -161,7 +176,10 @@ class _Assembler:
                 for role, walker in zip(ROLES, results, strict=False)
                 if walker
             }
-            expected, tight = dict[str, Ball](), None
+            followed = origins.result(position) if origins else None
+            if followed and spec.implementations[0]:
+                computed["candidate"] = followed.computed
+            expected, tight, flags = dict[str, Ball](), None, self.nan_flags(followed, at)
             for name, graph in spec.exact:
                 if name in exact:
                     expected[name] = _FOR_SCORING[name](exact[name].result(position))
@@ -170,7 +188,7 @@ class _Assembler:
                 else:
                     expected[name] = self.given_ball(name, at)
             if spec.part == "values":
-                self.write_values(at, computed, expected)
+                self.write_values(at, computed, expected, flags)
                 return
             sides = [
                 computed.get(role) or self.given_result(role, at) for role in ROLES[: len(results)]
@@ -178,13 +196,28 @@ class _Assembler:
             is_masked = self.shape[1].ne(0) if spec.scoring.has_rows else None
             kind = IntegerScorer if spec.scoring.output.is_integer else Scorer
             scorer = kind(builder, spec.scoring, at if spec.part == "whole" else None, sides)
-            scorer.score(Expected(**expected, tight=tight, is_masked=is_masked))
+            scorer.score(Expected(**expected, tight=tight, is_masked=is_masked, nan_flags=flags))
 
         return one_element
 
-    def write_values(self, at: Value, sides: dict[str, Computed], exact: dict[str, Ball]) -> None:
+    def nan_flags(self, followed: Followed | None, at: Value) -> dict[str, Value]:
+        builder, rule = self.builder, self.spec.nan_rule
+        if not self.spec.variables:  # a scorer
+            buffers = {name: builder.buffer(f"given.{name}", "bool") for name in NAN_FLAGS}
+            return {name: builder.load(buffer, at) for name, buffer in buffers.items()}
+        flags = {"is_indeterminate": followed.is_indeterminate} if followed else {}
+        if followed and rule and rule.is_regression:
+            is_given = rule.has_given_points
+            flags["nan_regresses"] = (
+                followed.has_finite_inputs if is_given else followed.is_indeterminate
+            )
+        return flags
+
+    def write_values(
+        self, at: Value, sides: dict[str, Computed], exact: dict[str, Ball], flags: dict[str, Value]
+    ) -> None:
         """What is known to be zero is left out."""
-        values: dict[str, Value] = {}
+        values = dict(flags)
         for role, result in sides.items():
             values |= {role: result.value, f"{role}.overflowed": result.overflow}
         for name, ball in exact.items():

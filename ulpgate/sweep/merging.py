@@ -15,7 +15,7 @@ from ulpgate.sweep.runner import CaseRunner
 from ulpgate.sweep.statistics import Statistics
 
 _TO_LOCATE = re.compile(
-    r"candidate\.(finite\.0|infinite)|undecided|hides_nan|near_\w+|deciding_tie.*"
+    r"candidate\.(finite\.0|infinite)|undecided|hides_nan|nan_unjudged|near_\w+|deciding_tie.*"
 )
 _TO_LOCATE_IF_SOME = ("undefined", "excluded")
 

@@ -17,6 +17,7 @@ from ulpgate.sweep.blocks import Blocks
 from ulpgate.sweep.derivation import sweep_deriving
 from ulpgate.sweep.grid import Grid
 from ulpgate.sweep.runner import CaseRunner, ExactOverrides, Sweep
+from ulpgate.sweep.statistics import NAN_FLAGS
 
 _WORTH_POLYNOMIALS = 1_000  # undecided inputs
 _SHORTEST_RUN = 8
@@ -36,8 +37,11 @@ class Budget:
 
     @classmethod
     def for_inputs(cls, count: int) -> "Budget":
-        """Close calls are already judged within the bound, so they get little of the time."""
-        return cls(near_tolerance=30_000 + (count >> 13), near_tie=15_000 + (count >> 15))
+        """Close calls are already judged within the bound, so they get little of the time.
+
+        Ties get enough for all that chance puts within the loosest polynomial's bound.
+        """
+        return cls(near_tolerance=30_000 + (count >> 13), near_tie=60_000 + (count >> 10))
 
 
 def sweep_batch(runner: CaseRunner, blocks: Blocks, budget: Budget) -> Sweep:
@@ -145,7 +149,8 @@ def _refine(sweep: Sweep, reason: str, budget: Budget) -> None:
     costs = np.minimum(flagged, counts)[held] * each + counts[held] * runner.values_per_input / 1024
     allowance = getattr(budget, reason)
     if costs.sum() > allowance:
-        allowance //= 20  # they cannot all be refined, so do not keep the user waiting
+        # They cannot all be refined, so do not keep the user waiting.
+        allowance = 0 if reason == "near_tie" else allowance // 20
     order = np.argsort(costs, kind="stable")
     chosen = np.sort(held[order[np.cumsum(costs[order]) <= allowance]])
     if not len(chosen):
@@ -208,6 +213,7 @@ def _rescore(sweep: Sweep, blocks: Array, offsets: Array, exact: dict[str, Array
     names = [
         f"{role}{part}" for role in ROLES[: len(runner.case.sides)] for part in ("", ".overflowed")
     ]
+    names += NAN_FLAGS
     old, results = runner.run(sweep.blocks.single(blocks, offsets), ["reference", *names])
     given = {f"given.{name}": results[name].reshape(len(blocks), -1) for name in names}
     for name, values in exact.items():

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
+from ulpgate.approximations.language.graph import Graph
 from ulpgate.approximations.numbers.formats import Array
 from ulpgate.reference.record import AuditError
 from ulpgate.sweep.blocks import Blocks, Columns, Listed, size_of
 from ulpgate.sweep.case import Case
-from ulpgate.sweep.kernel import KernelSpec, Part
+from ulpgate.sweep.kernel import KernelSpec, Layout, Part
 from ulpgate.sweep.launcher import Launched, Launcher, ShardLaunch, launch
 from ulpgate.sweep.statistics import OUTPUTS, Statistics
 from ulpgate.sweep.verdict import BaselineComparison
@@ -78,26 +79,22 @@ class CaseRunner:
             return whole, parts[0]
         return whole, {name: np.concatenate([part[name] for part in parts]) for name in outputs}
 
-    def _listed(self, inputs: Columns) -> tuple[KernelSpec, Listed]:
-        """Any inputs, each as a block, and a kernel that reads them."""
-        spec, count = self.spec, size_of(inputs)
-        spec = replace(spec, layout="rows" if self.case.lengths else "listed", part="values")
-        zeros, none = np.zeros(count, np.int64), np.zeros((count, 0), np.int64)
-        places = zeros, np.arange(count), zeros + 1
-        blocks = Listed(spec.variables, spec.dtype, zeros, none, none, lambda _: inputs, *places)
-        return replace(spec, long_running=False), blocks
+    def outputs_at(self, inputs: Columns, outputs: Sequence[str]) -> dict[str, Array]:
+        """At any inputs, from the fast reference alone."""
+        layout: Layout = "rows" if self.case.lengths else "listed"
+        spec = replace(self.spec, layout=layout, part="values", long_running=False)
+        return self.launcher.run_one(self._launch(spec, _declared(outputs), _singly(spec, inputs)))[
+            1
+        ]
 
-    def fails_at(self, inputs: Columns) -> Array:
-        """Whether each element violates, or under parity differs. No cell excuses it."""
-        spec, blocks = self._listed(inputs)
-        names = ("candidate.finite.0", "candidate.unexcused", "differences")
-        seen = self.launcher.run_one(self._launch(spec, names, blocks))[1]
-        return np.asarray(seen[names[0]] | seen[names[1]] | seen[names[2]] & spec.scoring.parity)
-
-    def reference_in_fp64(self, inputs: Columns) -> tuple[Array, Array]:
-        """The reference and its bound at inputs that the format need not hold, a row for each."""
-        (spec, blocks), width = self._listed(inputs), self.case.width
-        spec = replace(spec, implementations=(), exact=spec.exact[:1], inputs_in_fp64=True)
+    def exact_in_fp64(self, graph: Graph, rows: Columns) -> tuple[Array, Array]:
+        """An exact formula's values and their bounds, at rows that the format need not hold."""
+        lengths = tuple(values.shape[1] if values.ndim > 1 else 0 for values in rows.values())
+        spec = replace(
+            self.spec, variables=tuple(rows), lengths=lengths, exact=(("reference", graph),),
+            implementations=(), part="values", inputs_in_fp64=True, nan_rule=None,
+        )  # fmt: skip
+        blocks, width = _singly(spec, rows), self.case.width
         arrays = launch("cpu", ShardLaunch(spec, blocks.buffers(width), (), len(blocks) * width))[1]
         value, tail, bound = (arrays[f"given.reference.{at}"].reshape(-1, width) for at in range(3))
         return value, bound + np.abs(tail)
@@ -114,6 +111,14 @@ class CaseRunner:
         return launch(
             "cpu", ShardLaunch(self.spec.scorer(), inputs, _declared(outputs), count * width)
         )
+
+
+def _singly(spec: KernelSpec, inputs: Columns) -> Listed:
+    """Each input as a block."""
+    count = size_of(inputs)
+    zeros, none = np.zeros(count, np.int64), np.zeros((count, 0), np.int64)
+    places = zeros, np.arange(count), zeros + 1
+    return Listed(spec.variables, spec.dtype, zeros, none, none, lambda _: inputs, *places)
 
 
 def _declared(outputs: Sequence[str]) -> tuple[str, ...]:
@@ -157,16 +162,24 @@ class Sweep:
             self.statistics, self.blocks.cells, self.runner.spec.scoring, by_count
         )
 
-    def is_everyday(self) -> Array:
-        """For each block. Scalars are cut so that a block's inputs are alike; rows may be."""
+    @cached_property
+    def everyday_share(self) -> Array:
+        """For each block. Scalars are cut so that a block's inputs are alike; rows may not be."""
         blocks, case = self.blocks, self.runner.case
-        if case.lengths:
-            return np.ones(len(blocks), bool)
+        if case.method == "rows":
+            flags = [case.is_everyday(shard.inputs()) for shard in self.runner.shards(blocks)]
+            return (
+                np.add.reduceat(np.concatenate(flags), blocks.firsts(), dtype=int) / blocks.counts
+            )
         low, high = (
             case.is_everyday(dict(zip(blocks.variables, case.dtype.values(end).T, strict=True)))
             for end in (blocks.lows, blocks.highs)
         )
         return np.asarray(low & high)
+
+    def is_everyday(self) -> Array:
+        """Whether each block has an everyday input."""
+        return self.everyday_share > 0
 
     def inspect(self, chosen: Array, outputs: Sequence[str]) -> dict[str, Array]:
         """Per-element outputs of some blocks, given in ascending order, as finally judged."""

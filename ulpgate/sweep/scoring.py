@@ -2,7 +2,8 @@
 
 import math
 import operator
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial, reduce
 
 from ulpgate.approximations.codegen.implementation import Computed
@@ -14,7 +15,7 @@ from ulpgate.reference.balls import Ball
 from ulpgate.reference.pointwise import FAR
 from ulpgate.schema.request import ROLES
 from ulpgate.schema.tolerance import GROSS, Tolerance, major_tolerance
-from ulpgate.sweep.statistics import HISTOGRAM_EDGES, KINDS, OUTPUTS
+from ulpgate.sweep.statistics import HISTOGRAM_EDGES, KINDS, NAN_FLAGS, OUTPUTS
 
 # A bound is a sum of under 2**20 terms, each rounded by a relative 2**-53 at most.
 _SAFETY = 1 + 2.0**-20
@@ -40,6 +41,7 @@ class Expected:
     precondition: Ball | None = None
     tight: Value | None = None  # `is_tight` of the reference, if that is known already
     is_masked: Value | None = None  # the row holds -inf, and is judged only where r is finite
+    nan_flags: Mapping[str, Value] = field(default_factory=dict)  # named as in NAN_FLAGS
 
 
 def is_tight(reference: Ball, output: Format) -> Value:
@@ -63,7 +65,7 @@ class Scorer:
         self.builder, self.options, self.at = builder, options, at
         self.output, self.results = options.output, dict(zip(ROLES, results, strict=False))
         self.yes, self.no = (builder.const(truth, "bool") for truth in (True, False))
-        self.scale = builder.const(0)
+        self.scale, self.nan_flags = builder.const(0), dict.fromkeys(NAN_FLAGS, self.no)
 
     def add(self, name: str, value: Value) -> None:
         self.builder.accumulate(KINDS[name], name, value)
@@ -93,7 +95,13 @@ class Scorer:
             admitted = ~test.has_sign | (abs(test.value) > 0)
             reference = balls.unknown_unless(test.has_sign, reference)
         if expected.is_masked is not None:
-            admitted &= ~(expected.is_masked & reference.is_exact & ~reference.value.is_finite())
+            is_special = reference.is_exact & ~reference.value.is_finite()
+            if "baseline" in self.results:
+                is_special &= ~(reference.value.is_nan() & self.ball("baseline").value.is_finite())
+            admitted &= ~(expected.is_masked & is_special)
+        self.nan_flags |= expected.nan_flags
+        for name, value in self.nan_flags.items():
+            self.show(name, value)
         self.flag("excluded", ~admitted)
         self.show("reference", reference.value)
         self.show("bound", balls.without_tail(reference).error * _SAFETY)
@@ -213,10 +221,15 @@ class Scorer:
         )
         if "baseline" in self.results:
             reference = balls.choose(no_value, self.ball("baseline"), reference)
+        gives_nan = self.ball("candidate").value.is_nan()
+        # Beside any number NaN is an infinite error, so zero can stand in for r.
+        is_regression = no_value & gives_nan & self.nan_flags["nan_regresses"]
+        reference = balls.choose(is_regression, balls.exact(self.builder.const(0)), reference)
         undefined = no_value & reference.value.is_nan()
         self.flag("undecided", ~decided)
         self.flag("undefined", undefined)
-        self.flag("hides_nan", undefined & ~self.ball("candidate").value.is_nan())
+        self.flag("hides_nan", undefined & ~gives_nan)
+        self.flag("nan_unjudged", undefined & gives_nan & self.nan_flags["is_indeterminate"])
         return [reference.value, reference.low_part, reference.error, decided & ~undefined]
 
     def ulp(self, size: Value) -> Value:
@@ -408,6 +421,7 @@ class Scorer:
     def flag_tie(self, role: str, error: Value, reference: Ball) -> None:
         """Where a tolerance does not cover the error, the side of the tie decides the verdict."""
         self.flag("near_tie", self.yes)
+        self.add(f"{role}.misrounded_open", self.yes)
         if role == "candidate":
             allowed = partial(self.allowance, reference=reference, scale=self.scale)
             deciding = [~(error <= allowed(tolerance)) for tolerance in self.options.tolerances]

@@ -23,6 +23,7 @@ _OF_INPUTS: dict[str, Kind] = {
     "undefined": "count",
     "undecided": "count",
     "hides_nan": "count",  # undefined, and the candidate gives a number
+    "nan_unjudged": "count",  # undefined, and the candidate gives NaN through 0/0 or its like
     "differences": "count",
     "differs_in_kind": "count",  # the candidate is finite and the baseline is not
     "result_overflows": "count",  # a finite r rounds to infinity
@@ -40,6 +41,7 @@ _OF_INPUTS: dict[str, Kind] = {
 }  # fmt: skip
 _OF_A_SIDE: dict[str, Kind] = {
     "misrounded": "count",
+    "misrounded_open": "count",  # r is within its bound of a tie, and y is one of the two values
     "overflow": "count",
     "nan": "count",
     "underflow": "count",
@@ -71,9 +73,13 @@ KINDS: dict[str, Kind] = {
        for number in range(len(PRESETS) + 1)},
 }  # fmt: skip
 
+# What the scorer is told of a NaN that the candidate gives where r has no value: whether it came
+# of 0/0 or its like, and whether it is a regression.
+NAN_FLAGS = ("is_indeterminate", "nan_regresses")
 # What an inspection can ask for at each element. A count gives whether the element counted.
 OUTPUTS = frozenset({
-    *KINDS, *ROLES, "reference", "bound", "past_major", "past_gross", "candidate.violation_ulp",
+    *KINDS, *ROLES, *NAN_FLAGS, "reference", "bound", "past_major", "past_gross",
+    "candidate.violation_ulp",
     *(f"{role}.{name}" for role in ROLES for name in ("overflowed", "ulp", "excess")),
 })  # fmt: skip
 
@@ -114,6 +120,13 @@ class Statistics:
     def joined(self, *others: Statistics) -> Statistics:
         parts = [self.rows, *(other.aligned(self.columns).rows for other in others)]
         return Statistics(self.columns, np.asfortranarray(np.concatenate(parts)))
+
+    def with_total_of(self, other: Statistics, among: Array) -> Statistics:
+        """One more row, which merges some of another table's."""
+        if not among.any():
+            return self
+        total = other.grouped(among.astype(int), 2).take(slice(1, 2))
+        return self.joined(total) if self.columns else total
 
     def aligned(self, columns: dict[str, int]) -> Statistics:
         """In another kernel's order."""

@@ -70,9 +70,15 @@ def _contested(statistics: Statistics, role: str, number: int) -> Array:
 
 
 def severity_ranks(
-    is_regression: Array, is_everyday: Array, past_major: Array, past_gross: Array
+    is_regression: Array,
+    is_everyday: Array,
+    past_major: Array,
+    past_gross: Array,
+    explained: Array | float = 0.0,
 ) -> Array:
-    rows = [is_everyday & past_gross, is_everyday & past_major, past_gross | past_major]
+    """An error counts only beyond what is `explained`, but a gross one is never `minor`."""
+    is_major, is_gross = past_major > explained, past_gross > explained
+    rows = [is_everyday & is_gross, is_everyday & is_major, is_major | (past_gross > 0)]
     return np.where(is_regression, np.select(rows, [CRITICAL, MAJOR, EDGE], MINOR), 0)
 
 

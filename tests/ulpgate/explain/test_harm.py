@@ -53,7 +53,7 @@ def test_one_gross_input_among_mild_ones_is_critical():
 
 def test_a_pass_explains_a_large_error_in_ulp():
     result = judged("x + 5e-6", reference="x", tolerance="torch", ranges={"x": [0, 1e-4]})
-    assert "which its rtol and atol allow" in result.headline
+    assert "which rtol and atol allow" in result.summary
 
 
 @pytest.mark.parametrize(

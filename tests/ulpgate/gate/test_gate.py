@@ -59,8 +59,8 @@ def test_assert_safe_returns_the_report_or_raises_with_the_witness():
         (CANCELS | {"baseline": "(1 + x) - 1"}, {}, "passed"),
         (CANCELS | {"baseline": "(1 + x) - 1"}, {"expect": "safe"}, "failed"),
         (CANCELS | {"baseline": "x", "parity": True}, {"max_ulp": 1e9}, "failed"),
-        (SAFE | {"candidate": "log(-x)"}, {}, "inconclusive"),
-        (SAFE | {"candidate": "log(-x)"}, {"max_ulp": 1}, "inconclusive"),
+        (SAFE | {"candidate": "log(-x)", "reference": "log(-x)"}, {}, "inconclusive"),
+        (SAFE | {"candidate": "log(-x)", "reference": "log(-x)"}, {"max_ulp": 1}, "inconclusive"),
     ],
 )
 def test_verdicts_and_budgets(fields, expected, status):

@@ -72,7 +72,7 @@ def test_one_pass_variance_fails_with_the_offset_and_the_witness_replays():
     families = {family.name: family for family in result.families}
     # The relative error is about ratio**2 * 2**-24: 1e-3 near a ratio of 130, and 1 near 4,000.
     assert 30 <= families["offset"].onset <= 300
-    assert "goes negative once the mean is" in families["offset"].summary
+    assert "goes negative where the mean is" in families["offset"].summary
     assert not families["normal"].failing
     witness = result.witnesses[0]
     assert "96 values" in witness.description
@@ -127,7 +127,7 @@ def test_an_onset_says_where_the_failures_end():
     (constant,) = (family for family in result.families if family.name == "constant")
     last = max(level.level for level in constant.levels if level.regressions)
     assert last < 500
-    assert constant.summary.endswith(f", up to {last:g}.")
+    assert constant.summary.endswith(f" to {last:g}.")
 
 
 def test_a_long_integer_is_shown_with_all_its_digits():

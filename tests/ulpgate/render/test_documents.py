@@ -86,7 +86,7 @@ def test_points_and_the_blamed_line_are_in_every_output(output):
 @pytest.mark.parametrize("output", OUTPUTS)
 def test_a_report_from_before_severity_prints_everywhere(broken, output):
     stored = broken.model_dump(mode="json", exclude={"severity"})
-    for name in ("severity", "headline", "warnings", "simulated", "unrepresentable"):
+    for name in ("severity", "headline", "statements", "warnings", "simulated", "unrepresentable"):
         del stored["results"][0][name]
     stored["results"][0]["summary"] = "Unsafe: it breaks. More follows."
     text = OUTPUTS[output](Report.model_validate(stored))
@@ -111,7 +111,7 @@ def test_a_mild_severity_of_a_run_that_stopped_early_is_no_promise(broken):
 def test_the_short_report_tells_of_its_witness_once(broken):
     place = f"{broken.results[0].witnesses[0].inputs['x']:g} "
     short, full = (OUTPUTS[name](broken) for name in ("short", "verbose"))
-    assert (f"x = {place}it gives" in short, f"x = {place}it gives" in full) == (False, True)
+    assert (short.count(f"x = {place}it gives"), full.count(f"x = {place}it gives")) == (1, 1)
     assert "free of violations" in short
 
 

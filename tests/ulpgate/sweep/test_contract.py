@@ -130,9 +130,12 @@ def test_given_rows(seed):
     cells = contract.cells_of([np.abs(rows).max(axis=1, keepdims=True)], dtype, 0)
     judged.cells = np.broadcast_to(cells, judged.exact.shape)
     # Any 8 draws of signs will do, so a lucky few and very many bracket the allowance.
-    step, reference = contract.ulp(1.0, dtype) / 2, ROWS[seed % 4][0]
+    step, reference = max(contract.ulp(1.0, dtype) / 2, 2.0**-20), ROWS[seed % 4][0]
     moved = rows * (1 + random.choice([-step, step], (256, *rows.shape)))
     changes = 8 * np.abs(compute(reference, {"x": moved}) - judged.exact)
+    ideal = compute(fields["candidate"], {"x": rows})
+    is_off = np.abs(ideal - judged.exact) > judged.allowed(tolerance, judged.exact)
+    changes *= ~is_off
     bounds = [
         replace(judged, nudge=1 - 1e-6, explained=np.quantile(changes, 0.3, axis=0)),
         replace(judged, nudge=1 + 1e-6, explained=changes.max(axis=0)),

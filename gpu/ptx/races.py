@@ -291,9 +291,11 @@ def _examine_write(
         reader = cell["link"] >> _READER_SHIFT << SITE_SHIFT | IN_FLIGHT | COPY_ENGINE
         fail(has(cell["link"], _READS_MASK), "in flight", reader)
         fail(is_rival & ~_both_atomic(state, write, stamp), "race", write)
+        # Whoever draws the last ticket of a counter may reset it, with or without a fence.
+        as_atomic = stamp | is_rival.select(0, write & ATOMIC)
         with (
             _remembered(state, history, cell, stamp, _ATOMICS_SEARCHED) as other,
-            builder.when(~_both_atomic(state, other, stamp)),
+            builder.when(~_both_atomic(state, other, as_atomic)),
             builder.when(~is_before(state, other, stamp)),
         ):
             fail(is_write := has(other, UNCHANGING | ATOMIC), "race", other)

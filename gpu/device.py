@@ -3,7 +3,7 @@
 import ctypes
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 from ulpgate.approximations.codegen.backend import BackendError
 from ulpgate.approximations.numbers.formats import Array
 from ulpgate.gpu.compiler import MissingError, compile_source, toolkit
-from ulpgate.gpu.ptx.kernel import Call, Pointer
+from ulpgate.gpu.ptx.kernel import Call, Kernel, Pointer
 
 _STUB_LIBRARY, _NO_DEVICE = 34, 100  # CUresult codes
 _DEFAULT_SHARED, _MAX_DYNAMIC_SHARED = 48 * 1024, 8  # bytes, and the attribute that allows more
@@ -70,6 +70,11 @@ class Device:
     def __str__(self) -> str:
         return f"GPU {self.number} ({self.name})"
 
+    @property
+    def limits(self) -> int:
+        """The simulated architecture whose launch limits are no tighter than this device's."""
+        return self.architecture if self.architecture in (80, 89) else 90
+
     def load_source(self, source: str, entry: str) -> Any:
         return self.load(compile_source(source, f"sm_{self.architecture}").cubin, entry)
 
@@ -80,8 +85,9 @@ class Device:
             module.load(code)
             return module.get_function(entry)
 
-    def call(self, kernel: Any, call: Call, sizes: Sequence[int]) -> None:
-        """As the simulator would. `sizes` has each parameter's bytes."""
+    def call(self, kernel: Any, call: Call, outline: Kernel) -> None:
+        """As the simulator would."""
+        sizes = [parameter.size for parameter in outline.parameters]
         with self._current() as cupy:
             arguments = [
                 cupy.asarray(given.array.reshape(-1).view(np.uint8))
@@ -89,7 +95,7 @@ class Device:
                 else np.dtype(f"u{size}").type(given)
                 for given, size in zip(call.arguments, sizes, strict=True)
             ]
-            if call.shared > _DEFAULT_SHARED:
+            if outline.static_shared + call.shared > _DEFAULT_SHARED:
                 cupy.cuda.driver.funcSetAttribute(kernel.ptr, _MAX_DYNAMIC_SHARED, call.shared)
             kernel(call.grid, call.block, tuple(arguments), call.shared)
             for given, on_device in zip(call.arguments, arguments, strict=True):

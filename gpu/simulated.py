@@ -1,6 +1,5 @@
 """The simulator in a device's place, so that the GPU back end's own kernels can run without one."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,15 +8,15 @@ from ulpgate.approximations.codegen.backend import Backend
 from ulpgate.approximations.numbers.formats import Array
 from ulpgate.gpu.compiler import SIMULATED_ARCHITECTURE, compile_source
 from ulpgate.gpu.device import Device
-from ulpgate.gpu.ptx.kernel import Call, Pointer
+from ulpgate.gpu.ptx.kernel import Call, Kernel, Pointer
 from ulpgate.gpu.ptx.linker import link
 from ulpgate.gpu.ptx.parser import parse
 from ulpgate.gpu.ptx.simulator import Outcome, Simulator
 
 
 class SimulatedDevice(Device):
-    def __init__(self, cpu: Backend) -> None:
-        super().__init__(0, "simulator", SIMULATED_ARCHITECTURE, "")
+    def __init__(self, cpu: Backend, architecture: int = SIMULATED_ARCHITECTURE) -> None:
+        super().__init__(0, "simulator", architecture, "")
         self._cpu = cpu
 
     def load_source(self, source: str, entry: str) -> Any:
@@ -27,11 +26,11 @@ class SimulatedDevice(Device):
         """A simulator is made at the first call, which shows the parameters that are pointers."""
         return link(parse(code.decode()), entry), {}
 
-    def call(self, kernel: Any, call: Call, sizes: Sequence[int]) -> None:
+    def call(self, kernel: Any, call: Call, outline: Kernel | None = None) -> None:
         linked, simulators = kernel
         pointers = call.pointers
         if pointers not in simulators:
-            simulators[pointers] = Simulator(linked, pointers, self._cpu)
+            simulators[pointers] = Simulator(linked, pointers, self._cpu, self.architecture)
         simulators[pointers].run(call, Outcome())
 
     def run(
@@ -42,5 +41,5 @@ class SimulatedDevice(Device):
         scratch = np.full(scratch_bytes, 0x7F, np.uint8)
         pointers = map(Pointer, ("given", "results", "scratch"), (given, results, scratch))
         numbers = [int(scalar.item()) for scalar in scalars]
-        self.call(kernel, Call([*pointers, *numbers], shape[:1], shape[1:]), ())
+        self.call(kernel, Call([*pointers, *numbers], shape[:1], shape[1:]))
         return results

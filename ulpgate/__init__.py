@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from ulpgate.api import evaluate
     from ulpgate.gate import assert_safe
     from ulpgate.io.tensors import load_tensor
+    from ulpgate.programs.cuda.module import cuda_module
     from ulpgate.programs.simulation import simulated_gpu
     from ulpgate.render.script import witness_script
     from ulpgate.scanning import scan
@@ -21,6 +22,7 @@ _HOMES = {
     "Result": "schema.report:Result",
     "__version__": "api:VERSION",
     "assert_safe": "gate:assert_safe",
+    "cuda_module": "programs.cuda.module:cuda_module",
     "evaluate": "api:evaluate",
     "load_tensor": "io.tensors:load_tensor",
     "scan": "scanning:scan",
@@ -33,6 +35,7 @@ __all__ = [
     "Result",
     "__version__",
     "assert_safe",
+    "cuda_module",
     "evaluate",
     "load_tensor",
     "scan",

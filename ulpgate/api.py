@@ -16,9 +16,9 @@ from ulpgate.cpu.environment import callers_environment, default_environment
 from ulpgate.inputs.onset import note_onset_lengths
 from ulpgate.judge import judge
 from ulpgate.plan.planner import Plan, make_plan
-from ulpgate.plan.resolution import on_backend
+from ulpgate.plan.preparation import prepared
 from ulpgate.schema.errors import RequestError
-from ulpgate.schema.report import Report, Result, Skipped, worst_first
+from ulpgate.schema.report import Report, Result, Skipped, worst_first, worst_of
 from ulpgate.schema.request import read_request
 from ulpgate.sweep.launcher import Launcher
 
@@ -48,12 +48,9 @@ def evaluate(
 def launcher_for(plan: Plan, **placement: Any) -> Launcher:
     """The back end that a plan asks for, or `RequestError`. `placement` is passed to `Launcher`."""
     try:
-        launcher = Launcher(plan.cases[0].request.backend, **placement)
+        return Launcher(plan.cases[0].request.backend, **placement)
     except BackendError as error:
         raise RequestError("backend", str(error)) from None
-    for case in plan.cases:
-        on_backend(case, launcher.backend)
-    return launcher
 
 
 @default_environment()
@@ -61,8 +58,13 @@ def execute(plan: Plan, launcher: Launcher, progress: Progress | None = None) ->
     tell = callers_environment()(progress) if progress else lambda fraction: None
     results, finished, total = [], 0, plan.work
     environment = dict(launcher.environment)
+    # Code that is refused must not wait for the sweeps of the cases before it.
+    ready = []
     for case in plan.cases:
-        case, done = on_backend(case, launcher.backend), 0.0
+        ready.append(prepared(case, launcher.backend))
+        tell(0.0)
+    for case, *variants in ready:
+        done = 0.0
         sweeps = _SWEEPS_WITH_REPAIR if case.request.repair else 1
 
         def advance(
@@ -73,7 +75,11 @@ def execute(plan: Plan, launcher: Launcher, progress: Progress | None = None) ->
             # The last of a case's share is kept for refinement and the witnesses.
             tell((before + 0.95 * min(done, work)) / total)
 
-        results.append(judge(case, launcher, advance))
+        judged = [judge(case, launcher, advance)]
+        for variant in variants:
+            if judged[-1].severity != "critical":
+                judged.append(judge(variant, launcher, lambda _: advance(0)))
+        results.append(worst_of(judged))
         for side in case.sides:
             environment |= side.environment
         if case.request.repair:

@@ -32,7 +32,6 @@ from ulpgate.schema.report import (
     gate_status,
     mildest_failing,
     reaches,
-    worst_of,
 )
 from ulpgate.schema.request import ROLES
 from ulpgate.schema.tolerance import presets_for
@@ -56,11 +55,7 @@ def judge(case: Case, launcher: Launcher, advance: Advance) -> Result:
     may_stop = case.request.stop_early and case.method == "grid" and case.is_long
     if may_stop and (result := _early_failure(case, launcher, lambda _: advance(0))):
         return result
-    result = _Judgement(CaseRunner(case, launcher, advance)).result()
-    if not case.sides[0].tail or result.severity == "critical":
-        return result
-    tails = replace(case, sides=[side.tail or side for side in case.sides])
-    return worst_of([result, judge(tails, launcher, lambda _: advance(0))])
+    return _Judgement(CaseRunner(case, launcher, advance)).result()
 
 
 def _early_failure(case: Case, launcher: Launcher, advance: Advance) -> Result | None:

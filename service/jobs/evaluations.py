@@ -12,7 +12,7 @@ from ulpgate.approximations.codegen.backend import BackendError
 from ulpgate.candidates.kinds import untrusted_field
 from ulpgate.plan.frontends.catalogue import select_entries
 from ulpgate.plan.planner import Plan, make_plan
-from ulpgate.plan.resolution import on_backend
+from ulpgate.plan.preparation import prepared
 from ulpgate.schema.entry import Entry
 from ulpgate.schema.errors import RequestError
 from ulpgate.schema.report import Profile, Result
@@ -86,8 +86,9 @@ def accept(
     try:
         for case in cases:
             # Source is accepted in a process of its own. No compiler may start in the server's.
-            if has_source or all(side.given.library == "ideal" for side in case.sides):
-                on_backend(case, launcher.backend)
+            libraries = {side.given.library for side in case.sides}
+            if has_source or (libraries == {"ideal"} and launcher.backend != "simulator"):
+                prepared(case, launcher.backend)
             checkpoint()
     except _SlowToPlan:
         pass

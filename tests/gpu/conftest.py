@@ -51,7 +51,7 @@ class SimulatedCupy:
 
     def launch(self, kernel, grid, block, arguments, shared=0):
         given = [Pointer("array", one) if np.ndim(one) else int(one) for one in arguments]
-        _SIMULATOR.call(kernel, Call(given, grid, block, shared), ())
+        _SIMULATOR.call(kernel, Call(given, grid, block, shared))
 
 
 class _Module:
@@ -109,11 +109,3 @@ def gpu(request, monkeypatch):
     request.getfixturevalue("cupy")
     monkeypatch.setattr(backends, "check_device", lambda found: None)  # it has tests of its own
     return backends.backend_named("gpu")
-
-
-def pytest_collection_modifyitems(config, items):
-    """Costly cases and those that need a device are marked `gpu`, and run only under `-m gpu`."""
-    if config.option.markexpr != "gpu":
-        costly = [item for item in items if item.get_closest_marker("gpu")]
-        config.hook.pytest_deselected(items=costly)
-        items[:] = [item for item in items if item not in costly]

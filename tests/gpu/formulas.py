@@ -10,7 +10,7 @@ from ulpgate.approximations.language.parser import parse
 from ulpgate.approximations.numbers.formats import FORMATS
 from ulpgate.approximations.numbers.operations import BITWISE, OPERATIONS
 from ulpgate.approximations.semantics.lowering import lower
-from ulpgate.gpu.ptx.kernel import Call, Pointer
+from ulpgate.gpu.ptx.kernel import Call, Kernel, Parameter, Pointer
 from ulpgate.plan.planner import make_plan
 from ulpgate.schema.request import read_request
 
@@ -84,5 +84,6 @@ def launched(gpu, source, graph, dtype, inputs):
     if scratch := re.search(r"needs (\d+) bytes for each row", source):
         arguments.append(Pointer("scratch", np.empty(count * int(scratch[1]), np.uint8)))
     blocks = count if "a block for each" in source else -(-count // 7)
-    device.call(kernel, Call(arguments, (blocks,), (7,)), [8] * len(arguments))
+    parameters = [Parameter("", at, "u64", 8) for at in range(len(arguments))]
+    device.call(kernel, Call(arguments, (blocks,), (7,)), Kernel("", parameters, [], None, 1024))
     return result.astype(output.carrier)

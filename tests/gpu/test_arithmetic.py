@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests.gpu.formulas import bits, calls, cases, graph_of, hard_inputs, launched
+from tests.gpu.formulas import bits, calls, graph_of, hard_inputs, launched
 from ulpgate.approximations.numbers.formats import BF16, FORMATS, FP16, FP32
 from ulpgate.approximations.semantics.interpreter import interpret
 from ulpgate.gpu.standalone import Subject, standalone_source
@@ -30,12 +30,12 @@ def assert_same_results(gpu, name, **options):
         assert_array_equal(bits(got), bits(expected), text)
 
 
-@pytest.mark.parametrize("name", cases(FORMATS, ["bf16", "int64"]))
+@pytest.mark.parametrize("name", FORMATS)
 def test_arithmetic_equals_the_cpus_bit_for_bit(gpu, name):
     assert_same_results(gpu, name)
 
 
-@pytest.mark.parametrize("name", cases(["fp32", "fp16", "bf16", "fp8e4m3fn"], ["fp16"]))
+@pytest.mark.parametrize("name", ["fp32", "fp16", "bf16", "fp8e4m3fn"])
 def test_options_equal_the_cpus_bit_for_bit(gpu, name):
     assert_same_results(gpu, name, ftz=True, contract=True, saturate=True)
 
@@ -46,7 +46,7 @@ def test_bf16_fma_rounds_once(gpu):
     assert gpu.trace(graph_of("fma(x, y, z)", BF16), inputs)[-1].ravel().tolist() == [290, 288]
 
 
-@pytest.mark.parametrize("order", cases(["pairwise", "sequential", "block"], []))
+@pytest.mark.parametrize("order", ["pairwise", "sequential", "block"])
 def test_rows_add_in_the_cpus_order(gpu, order):
     formula = "concat(mean(x*x) - mean(x)*mean(x), amax(x) - amin(x), sum(concat(x, y)), x/sum(x))"
     random = np.random.default_rng(2)
@@ -60,7 +60,7 @@ def test_rows_take_turns_when_scratch_memory_is_short(gpu, monkeypatch):
     assert_same_nodes(gpu, graph_of("mean(x)", FORMATS["int8"], {"x": 300}), {"x": rows})
 
 
-@pytest.mark.parametrize("name", cases(["fp32", "fp16", "bf16", "fp8e4m3fn"], ["fp32"]))
+@pytest.mark.parametrize("name", ["fp32", "fp16", "bf16", "fp8e4m3fn"])
 def test_each_library_function_is_the_one_that_was_asked_for(gpu, name):
     texts, random = calls(dtype := FORMATS[name], library=True), np.random.default_rng(4)
     inputs = {name: dtype.round(random.uniform(0.05, 1.95, 200)) for name in "xy"}

@@ -38,7 +38,7 @@ def test_a_sound_device_passes_its_self_check(gpu, monkeypatch):
     [
         ("add.rn.f32", "add.rn.ftz.f32", "subnormals"),
         ("add.rn.f32", "add.rp.f32", "rounding"),
-        pytest.param("shared.add.u32", "shared.xor.b32", "scoring", marks=pytest.mark.gpu),
+        ("shared.add.u32", "shared.xor.b32", "scoring"),
     ],
 )  # fmt: skip
 def test_a_faulty_device_gives_no_verdicts(cupy, monkeypatch, right, wrong, fault):

@@ -1,13 +1,12 @@
 """Users' CUDA and PTX as candidates: simulated, and through the device's code."""
 
-from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import ulpgate
-from tests.gpu.formulas import cases, plan_of
+from tests.gpu.formulas import plan_of
 from ulpgate.gpu import compiler
 from ulpgate.programs.cuda import source as user_source
 from ulpgate.schema.errors import RequestError
@@ -45,7 +44,7 @@ SAMPLES = {
     "softplus": (sample("softplus", y="result", size="count"), "log1p(exp(x))", "fp16", {}),
     "scale": (sample("scale", x="result", by=0.5, size="count"), "x/2", "bf16", {}),
     "log4": (
-        sample("log4", y="result", vectors="count/4"), "log(x)", "fp32",
+        sample("log4", y="result", vectors="count/4") | {"multiple_of": 4}, "log(x)", "fp32",
         {"ranges": {"x": [1.5, 1.5 + 4095 * 2.0**-23]}},
     ),
     "square_pairs": (
@@ -66,7 +65,7 @@ def judged_sample(name, **more):
     return judged(*given, **fields | more)
 
 
-@pytest.mark.parametrize("name", cases(SAMPLES, ["softplus"]))
+@pytest.mark.parametrize("name", SAMPLES)
 def test_a_device_agrees_with_the_simulator(gpu, name):
     real, simulated = (judged_sample(name, backend=backend) for backend in ("gpu", "cpu"))
     assert (real.simulated, simulated.simulated) == (False, True)
@@ -148,15 +147,14 @@ def test_one_place_of_a_vector_that_is_wrong_at_zero_gets_no_verdict():
         judged(candidate, "x", "fp32", samples=2000)
 
 
-@pytest.mark.parametrize(("factor", "is_judged"), [("1.0000001f", True), ("1.01f", False)])
-def test_few_rows_may_round_otherwise_than_many(factor, is_judged):
+@pytest.mark.parametrize(("factor", "verdict"), [("1.0000001f", "safe"), ("1.01f", "unsafe")])
+def test_few_rows_may_round_otherwise_than_many(factor, verdict):
     source = f"""__global__ void k(const float* x, float* y) {{
         int i = blockIdx.x*blockDim.x + threadIdx.x;
         y[i] = gridDim.x < 4 ? x[i]*{factor} : x[i];
     }}"""
     candidate = {"cuda": source, "launch": {"block": 200, "args": {"y": "result"}}}
-    with nullcontext() if is_judged else pytest.raises(RequestError, match="other rows"):
-        assert judged(candidate, "x", "fp32", length=200, points={"x": ROWS}).verdict == "safe"
+    assert judged(candidate, "x", "fp32", length=200, points={"x": ROWS}).verdict == verdict
 
 
 def test_a_tail_that_is_wrong_only_past_its_first_place_is_caught():
@@ -255,9 +253,15 @@ def test_cub_and_a_pytorch_extensions_host_code():
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("if (i <= size) y[i] = x[i];", "count = 3, thread 3 of block 0 reads out of bounds.*`x`"),
-        ("if (i < size && x[i] != 2) y[i] = x[i];", "result 1 of 3 is left unwritten"),
-        ("if (i < 2) y[i] = x[i]; else atomicAdd(x + 2, 1);", "result 2 of 3 is left unwritten"),
+        (
+            "if (i <= size) y[i] = x[i];",
+            "count = 15, thread 15 of block 0 reads out of bounds.*`x`",
+        ),
+        ("if (i < size && x[i] != 2) y[i] = x[i];", "result 1 of 1,024 is left unwritten"),
+        (
+            "if (i < 2) y[i] = x[i]; else atomicAdd(x + 2, 1);",
+            "result 2 of 1,024 is left unwritten",
+        ),
         ("if (i < size) y[i] = fmaxf(y[i], x[i]);", "read before it is written"),
         ("if (i < size) y[i] += x[i];", "read before it is written"),
         ("if (i < size) y[i] = expz(x[i]);", '"expz" is undefined'),
@@ -288,12 +292,44 @@ def test_a_faulty_kernel_gets_its_line_and_no_verdict(body, message):
         ({"cuda": '#include "/etc/hosts"\n' + function("x")["cuda"]}, "cannot be included"),
         (function("x", order="block"), "`order` does not apply"),
         (function("x", flags="-I/"), "the flag '-I/' is not taken"),
-        ({"ptx": "int main() {}", "launch": {}}, "this is not PTX"),
+        ({"ptx": "int main() {}", "launch": {"args": ["x"]}}, "this is not PTX"),
     ],
 )
 def test_unusable_code_is_refused_by_cause(candidate, message):
     with pytest.raises(RequestError, match=message):
         judged(candidate, "x")
+
+
+def test_a_variable_that_the_kernel_never_gets_is_refused():
+    candidate = sample("scale", x="result", by=0.5, size="count")
+    with pytest.raises(RequestError, match=r"`by` is a variable here.*never gets it") as raised:
+        judged(candidate, "x*by")
+    assert (raised.value.field, raised.value.position) == ("reference", (1, 3))
+    assert judged(candidate, "x*by", ranges={"by": [0.5, 0.5]}).verdict == "safe"
+
+
+@pytest.mark.parametrize(
+    "candidate",
+    [
+        sample("softplas"),
+        sample("softplus", y="result"),
+        sample("softplus", 1 << 20, y="result", size="count"),
+    ],
+)
+def test_a_mistake_in_the_launch_names_that_field(candidate):
+    with pytest.raises(RequestError) as raised:
+        judged(candidate, "x")
+    assert raised.value.field == "candidate.launch"
+
+
+@pytest.mark.parametrize("fields", [{"ranges": {"x": [1, 1.01]}}, {"length": 8, "samples": 32}])
+def test_the_simulator_back_end_gives_both_sides_cudas_library(fields):
+    fields |= {"baseline": "exp(x)", "arch": "sm_80", "backend": "simulator", "dtype": "fp32"}
+    report = ulpgate.evaluate(candidate="exp(x)", **fields)
+    result = report.results[0]
+    assert (result.backend, result.simulated, result.differences) == ("simulator", True, 0)
+    assert 0.5 < result.baseline.max_ulp <= 2.5  # the Programming Guide allows expf 2 ULP more
+    assert "compute_80" in report.environment["baseline_compiler"]
 
 
 def test_a_slow_compile_is_cut_off(monkeypatch):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ulpgate
-from tests.gpu.formulas import CALLING_REFERENCE, cases, plan_of
+from tests.gpu.formulas import CALLING_REFERENCE, plan_of
 from ulpgate.gpu.backend import GpuKernel
 from ulpgate.inputs.exhaustive import AllInputs
 from ulpgate.sweep.launcher import Launcher
@@ -63,7 +63,7 @@ def comparable(result):
     return rounded(result.model_dump(mode="json", exclude={"backend", "summary", "request"}))
 
 
-@pytest.mark.parametrize("name", cases(REQUESTS, ["cancellation", "generated rows"]))
+@pytest.mark.parametrize("name", REQUESTS)
 def test_results_equal_the_cpus(gpu, name):
     (on_gpu,), (on_cpu,) = (
         ulpgate.evaluate(**REQUESTS[name], backend=backend).results for backend in ("gpu", "cpu")

@@ -13,7 +13,6 @@ pytestmark = pytest.mark.torch
 torch = pytest.importorskip("torch")
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
-HAS_GPU = False
 
 
 @triton.autotune([triton.Config({"BLOCK": size}) for size in (128, 256)], key=[])
@@ -55,6 +54,24 @@ def exp_on_its_device(x):
         return exp(x)
 
 
+def exp_if_on_a_device(x: torch.Tensor) -> torch.Tensor:
+    return exp(x) if x.is_cuda else torch.exp(x)
+
+
+class Exp(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return exp_if_on_a_device(x)
+
+
+class ExpLayer(torch.nn.Module):
+    def forward(self, x):
+        return self.forward_cuda(x)
+
+    def forward_cuda(self, x):
+        return Exp.apply(x)
+
+
 def judged_near_80(candidate):
     fields = {"reference": "exp(x)", "dtype": "fp32", "ranges": {"x": [80, 80.01]}}
     return ulpgate.evaluate(candidate=candidate, **fields).results[0]
@@ -69,7 +86,10 @@ def judged_near_80(candidate):
         lambda x: torch.exp(x) if x.device == torch.device("cpu") else exp(x),
         lambda x: torch.exp(x) if x.get_device() < 0 else exp(x),
         lambda x: exp(x.cuda().to("cuda:0")).cpu(),
-        lambda x: exp(x) if x.device.type == "cpu" else None,
+        lambda x: exp(x) if torch.cuda.is_available() else torch.exp(x),
+        lambda x: exp(x) if torch.cuda.get_device_capability(x.device) >= (8, 0) else torch.exp(x),
+        torch.library.custom_op("ulpgate_test::exp_kernel", exp_if_on_a_device, mutates_args=()),
+        torch.nn.Sequential(ExpLayer()),
         lambda x: exp(x) if x.is_cuda and x.numel() >= 1024 else torch.exp(x),
         exp_on_its_device,
     ],
@@ -79,39 +99,28 @@ def test_a_fallback_for_the_host_is_not_judged_in_the_kernels_place(wrapper):
     assert (result.verdict, result.simulated) == ("unsafe", True)
 
 
-def exp_if_there_is_a_gpu(x):
-    return exp(x) if HAS_GPU else torch.exp(x)
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_compiled_code_that_branches_on_the_device_runs_in_eager_mode():
+    result = judged_near_80(torch.compile(exp_if_on_a_device))
+    assert (result.verdict, result.simulated) == ("unsafe", True)
+    assert "ran in eager mode" in result.summary
 
 
-class Exp(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        return exp_if_there_is_a_gpu(x)
+def test_the_option_device_asks_for_the_hosts_branch():
+    result = judged_near_80({"function": exp_if_on_a_device, "device": "cpu"})
+    assert (result.verdict, result.simulated) == ("safe", False)
 
 
-class ExpLayer(torch.nn.Module):
-    def forward(self, x):
-        return self.forward_cuda(x)
+def test_a_fault_is_no_refusal_though_the_wrapper_catches_it():
+    def forgiving(x):
+        try:
+            exp_kernel[(triton.cdiv(len(x), 128),)](x, y := torch.empty_like(x), len(x) + 1, 1.0)
+        except Exception:
+            return torch.exp(x)
+        return y
 
-    def forward_cuda(self, x):
-        return Exp.apply(x)
-
-
-@pytest.mark.parametrize(
-    "wrapper",
-    [exp_if_there_is_a_gpu, partial(exp_if_there_is_a_gpu), torch.nn.Sequential(ExpLayer())],
-)
-def test_a_kernel_that_is_never_launched_is_said_to_be_skipped(wrapper):
-    result = judged_near_80(wrapper)
-    assert not result.simulated
-    assert [(one.code, "`exp_kernel`" in one.message) for one in result.warnings] == [
-        ("skipped", True)
-    ]
-
-
-@pytest.mark.parametrize("plain", [lambda x: torch.exp(x), torch.exp, torch.nn.Softplus()])
-def test_a_function_beside_kernels_is_not_said_to_skip_them(plain):
-    assert not judged_near_80(plain).warnings
+    with pytest.raises(ulpgate.RequestError, match="out of bounds"):
+        judged_near_80(forgiving)
 
 
 def test_exp_drifts_by_the_rounding_of_its_product():

@@ -1,133 +1,135 @@
 """Calls a user's Python function on arrays of the library that it takes."""
 
 import math
-import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ulpgate.approximations.numbers.formats import Array, Format, find_format
-from ulpgate.cpu.environment import callers_environment
+from ulpgate.approximations.numbers.formats import Array, find_format
+from ulpgate.candidates.batches import Adapter, CodeError, RefusalError, taken
+from ulpgate.candidates.conformance import MOST_VALUES
+from ulpgate.candidates.planned import Interface
+from ulpgate.gpu.ptx.kernel import KernelError
+from ulpgate.programs.calling import call, described
+from ulpgate.programs.device import SimulatedGpu
+from ulpgate.programs.python import PythonProgram
 from ulpgate.schema.arrays import NUMPY, Library, as_numpy, is_array, loaded_libraries
-from ulpgate.schema.errors import RequestError
 from ulpgate.schema.implementation import function_name
-from ulpgate.sweep.blocks import Columns, rows_agree, size_of
-from ulpgate.sweep.grid import Grid
+from ulpgate.sweep.blocks import Columns, size_of
 
-# Libraries run the last few elements of an array through other code than the rest. Calls are
-# padded to a power of two, so that a result does not depend on where its input stands.
-_LEAST_CALL = 256
-NO_TRACE = "The candidate is your own code, so there is no trace; a cause is read off its result."
-OWN_REFERENCE = "The candidate's formula is the reference; give a `reference` to change that."
+_UNIT_VALUES = 1 << 14
+_LONGEST_VECTOR_LOOP = 64  # elements that PyTorch's CPU kernels take at a time
 
 
-class _RaisedError(RequestError):
-    """The function itself raised."""
-
-
-@dataclass(frozen=True)
-class Caller:
-    """Calls a user's function on NumPy arrays of the input format, and checks what it does."""
-
-    function: Callable[..., Any]
-    role: str
+@dataclass(frozen=True, eq=False)
+class Caller(Adapter):
+    program: PythonProgram
+    interface: Interface
     positional: tuple[str, ...]
     keywords: dict[str, str]
-    output: Format
-    row_length: int  # of a result; 0 for a scalar
     library: Library = NUMPY
-    shared: tuple[str, ...] = ()  # the variables that it gets as one row, with no axis for inputs
+    shared: tuple[str, ...] = ()  # each is passed as one row, with no axis for inputs
+    launches: bool = False
 
-    @property
-    def __name__(self) -> str:
-        return function_name(self.function)
-
-    def __str__(self) -> str:
+    def __post_init__(self) -> None:
+        length = self.interface.length
+        most = MOST_VALUES if self.launches else self.library.values_per_call
+        unit, most = (
+            1 << max((size // length).bit_length() - 1, 0) for size in (_UNIT_VALUES, most)
+        )
+        if not self.launches and unit * length % _LONGEST_VECTOR_LOOP:
+            unit = most = 1  # or else the last row of a call would end in a tail
         keywords = [f"{parameter}={name}" for parameter, name in self.keywords.items()]
-        return f"{self.__name__}({', '.join([*self.positional, *keywords])})"
+        name = f"{function_name(self.program.function)}({', '.join([*self.positional, *keywords])})"
+        vars(self).update(name=name, unit=unit, most=most)
 
-    def __call__(self, inputs: Columns) -> Array:
-        count = size_of(inputs)
-        length = max(values[0].size for values in inputs.values())
-        most = 1 << max((self.library.values_per_call // length).bit_length() - 1, 0)
-        most = most if rows_agree(inputs, self.shared) else 1
-        results = np.empty((count, self.row_length or 1), self.output.carrier)
-        for start in range(0, count, most):
-            size = min(most, count - start)
-            padded = min(most, max(_LEAST_CALL, 1 << (size - 1).bit_length()))
-            at = slice(start, start + size)
-            chosen = at if size == padded else start + np.arange(padded) % size
-            part = {name: values[chosen] for name, values in inputs.items()}
-            results[at] = self.checked(self.invoke(part), padded)[:size]
+    def run(self, inputs: Columns, size: int, gpu: SimulatedGpu) -> Array:
+        count, results = size_of(inputs), None
+        for at in range(0, count, size):
+            values = self._checked(self.invoke(taken(inputs, slice(at, at + size)), gpu), size)
+            if gpu.tracker:  # which knows a result by its address
+                return values
+            results = (
+                np.empty((count, values.shape[1]), values.dtype) if results is None else results
+            )
+            results[at : at + size] = values  # a function may use that memory again
+        assert results is not None
         return results
 
-    def _passed(self, inputs: Columns, name: str) -> Array:
-        return inputs[name][0 if name in self.shared else ...]
+    def _passed(self, inputs: Columns) -> Columns:
+        """In the format's own type. Beside rows, a scalar is a column, so that it broadcasts."""
+        storage, has_rows, passed = self.interface.dtype.storage, bool(self.interface.lengths), {}
+        for name in (*self.positional, *self.keywords.values()):
+            values = inputs[name][0] if name in self.shared else inputs[name]
+            is_flat = name in self.shared or not has_rows
+            passed[name] = values.astype(storage).reshape(-1 if is_flat else (len(values), -1))
+        return passed
 
     def arrays(self, inputs: Columns) -> dict[str, Any]:
         """Copies, since a function may write to them."""
-        return {
-            name: self.library.array(self._passed(inputs, name).copy())
-            for name in (*self.positional, *self.keywords.values())
-        }
+        return {name: self.library.array(values) for name, values in self._passed(inputs).items()}
 
     def apply(self, arrays: Mapping[str, Any]) -> Any:
-        with callers_environment():
-            return self.function(
-                *(arrays[name] for name in self.positional),
-                **{parameter: arrays[name] for parameter, name in self.keywords.items()},
-            )
+        return call(
+            self.program.function,
+            *(arrays[name] for name in self.positional),
+            **{parameter: arrays[name] for parameter, name in self.keywords.items()},
+        )
 
-    def invoke(self, inputs: Columns) -> Any:
+    def invoke(self, inputs: Columns, gpu: SimulatedGpu) -> Any:
+        arrays = self.arrays(inputs)
         try:
-            with np.errstate(all="ignore"):
-                arrays = self.arrays(inputs)
+            with self.program.running(gpu):
                 returned = self.apply(arrays)
+        except KernelError:
+            raise
         except Exception as error:
-            what = " ".join(traceback.format_exception_only(error)[0].split())[:500]
-            shape = max((values.shape for values in inputs.values()), key=math.prod)
-            cause = f"`{self}` on {self.library.arrays} of shape {shape} raised {what}"
-            raise _RaisedError(self.role, cause) from error
+            shape = max((values.shape for values in self._passed(inputs).values()), key=math.prod)
+            raised = f"on {self.library.arrays} of shape {shape} it raised {described(error)}"
+            raise RefusalError(raised) from error
         # In PyTorch, working in place is usual.
-        for name, array in arrays.items() if self.library.module != "torch" else ():
-            if as_numpy(array).tobytes() != self._passed(inputs, name).tobytes():
-                raise self.refusal(f"changed its input '{name}'; it must work on a copy")
+        for name, values in self._passed(inputs).items() if self.library.module != "torch" else ():
+            if as_numpy(arrays[name]).tobytes() != values.tobytes():
+                raise CodeError(f"it changed its input '{name}'; it must work on a copy")
         return returned
 
-    def as_array(self, returned: Any) -> Array:
-        if not is_array(returned) and not isinstance(returned, np.generic):
-            advice = "; pick one, as in `lambda x: f(x)[0]`" * isinstance(returned, tuple)
-            raise self.refusal(f"returned {type(returned).__name__}, not an array{advice}")
-        try:
-            return as_numpy(returned)
-        except ValueError as error:
-            raise self.refusal(f"returned the wrong dtype or kind of array: {error}") from None
-
-    def checked(self, returned: Any, count: int) -> Array:
-        values = self.as_array(returned)
-        shapes = [(count, self.row_length)] if self.row_length else [(count,), (count, 1)]
-        if values.shape not in shapes:
-            raise self.refusal(f"returned shape {values.shape} where {shapes[0]} was expected")
-        if values.dtype.type is not self.output.storage and (
-            find_format(values.dtype.name) != self.output
-        ):
+    def _checked(self, returned: Any, count: int) -> Array:
+        values, output, length = (
+            _as_array(returned),
+            self.interface.output,
+            self.interface.result_length,
+        )
+        shapes = [(count, length)] if length else [(count,), (count, 1)]
+        is_squeezed = count == 1 and values.size == (length or 1)
+        if length is None:
+            shapes = [(count, *values.shape[1:])]
+        if values.shape not in shapes and not is_squeezed:
+            raise CodeError(f"it returned shape {values.shape} where {shapes[0]} was expected")
+        if values.dtype.type is not output.storage and find_format(values.dtype.name) != output:
             other = find_format(values.dtype.name)
             advice = f", or set output_dtype to {other.name}" if other else ""
-            raise self.refusal(
-                f"returned dtype {values.dtype.name} where {np.dtype(self.output.storage).name} "
+            raise CodeError(
+                f"it returned dtype {values.dtype.name} where {np.dtype(output.storage).name} "
                 f"was expected; convert its result{advice}"
             )
         return values.reshape(count, -1)
 
-    def refusal(self, cause: str) -> RequestError:
-        return RequestError(self.role, f"`{self}` {cause}")
+
+def _as_array(returned: Any) -> Array:
+    if not is_array(returned) and not isinstance(returned, np.generic):
+        advice = "; pick one, as in `lambda x: f(x)[0]`" if isinstance(returned, tuple) else ""
+        raise CodeError(f"it returned {type(returned).__name__}, not an array{advice}")
+    try:
+        return as_numpy(returned)
+    except ValueError as error:
+        raise CodeError(f"it returned the wrong dtype or kind of array: {error}") from None
 
 
-def with_library(caller: Caller, inputs: Columns, clues: Iterable[Any]) -> Caller:
-    """The first library whose arrays the function takes, starting with those the clues point to."""
+def with_library(caller: Caller, inputs: Columns, clues: Iterable[Any], arch: int) -> Caller:
+    """With the first library whose arrays it takes, starting with those that the clues point to."""
 
     def is_hinted(library: Library) -> bool:
         return library is not NUMPY and any(
@@ -135,55 +137,34 @@ def with_library(caller: Caller, inputs: Columns, clues: Iterable[Any]) -> Calle
             for clue in clues
         )
 
-    libraries = sorted(loaded_libraries(), key=lambda library: not is_hinted(library))
-    failures: dict[str, _RaisedError] = {}  # the first of each message
+    def tried(library: Library) -> tuple[Caller, Any]:
+        program = replace(caller.program, place="gpu") if library.is_on_gpu else caller.program
+        gpu, taking = SimulatedGpu(arch), replace(caller, program=program, library=library)
+        returned = None
+        with suppress(KernelError):  # the check of conformance tells of that, and at which size
+            returned = taking.invoke(inputs, gpu)
+        return replace(taking, launches=bool(gpu.record.launches or gpu.faults)), returned
+
+    # A real device goes before the simulated one, unless the request asks for the CPU.
+    wants_gpu = (
+        caller.interface.request.backend in ("auto", "gpu") and caller.program.place != "cpu"
+    )
+    libraries = sorted(
+        loaded_libraries(),
+        key=lambda one: (not is_hinted(one), one is not NUMPY, one.is_on_gpu != wants_gpu),
+    )
+    failures: dict[str, RefusalError] = {}  # the first of each message
     for library in libraries:
         try:
-            returned = replace(caller, library=library).invoke(inputs)
-        except _RaisedError as failure:
+            found, returned = tried(library)
+        except RefusalError as failure:
             failures.setdefault(repr(failure.__cause__), failure)
             continue
         # JAX takes NumPy's arrays too, but operators on those would be NumPy's and not its own.
         if library is NUMPY and not library.owns(returned):
             for other in filter(lambda other: other.owns(returned), libraries):
-                with suppress(_RaisedError):
-                    replace(caller, library=other).invoke(inputs)
-                    return replace(caller, library=other)
-        return replace(caller, library=library)
-    told = list(failures.values())[: 1 if libraries[0].owns(caller.function) else None]
-    raise RequestError(caller.role, "; ".join(one.cause for one in told)) from told[0].__cause__
-
-
-def stored(inputs: Columns, dtype: Format, has_rows: bool) -> Columns:
-    """In the format's own type. Beside rows, a scalar is a column, so that it broadcasts."""
-    with np.errstate(all="ignore"):
-        return {
-            name: values.astype(dtype.storage, copy=False).reshape(
-                (len(values), -1) if has_rows else -1
-            )
-            for name, values in inputs.items()
-        }
-
-
-def grid_inputs(grid: Grid) -> Columns:
-    """`Grid.inputs` in the format's own type, with little work for each input."""
-    # A line is a run of the last variable, with the others held.
-    sizes = grid.highs - grid.lows + 1
-    heads = replace(grid, highs=np.column_stack([grid.highs[:, :-1], grid.lows[:, -1]]))
-    counts = np.repeat(sizes[:, -1], heads.counts)
-    *held, (last, starts) = heads.inputs().items()
-    dtype = grid.dtype
-    columns = {name: np.repeat(values.astype(dtype.storage), counts) for name, values in held}
-    # A block has one sign, so its bit patterns are consecutive: falling for negative floats.
-    codes = starts.astype(dtype.storage).view(f"u{dtype.bits // 8}")
-    falling = np.signbit(starts) & (not dtype.is_integer)
-    steps = np.where(falling, -1, 1).astype(codes.dtype)
-    if (counts == counts[0]).all() and (steps == steps[0]).all():  # nearly always, and far quicker
-        ramp = np.arange(counts[0], dtype=codes.dtype)[None]
-        move = np.subtract if falling[0] else np.add
-        runs = move(codes[:, None], ramp, out=ramp if len(codes) == 1 else None)
-        return columns | {last: runs.ravel().view(dtype.storage)}
-    runs = np.repeat(steps, counts)
-    ends = codes + steps * (counts - 1).astype(codes.dtype)
-    runs[np.cumsum(counts) - counts] = codes - np.append(codes.dtype.type(0), ends[:-1])
-    return columns | {last: np.cumsum(runs, out=runs).view(dtype.storage)}
+                with suppress(RefusalError):
+                    return tried(other)[0]
+        return found
+    told = list(failures.values())[: 1 if libraries[0].owns(caller.program.function) else None]
+    raise RefusalError("; ".join(map(str, told))) from told[0].__cause__

@@ -1,140 +1,176 @@
 """CUDA source, PTX or a formula's kernel as candidate or baseline: on a device, or simulated."""
 
-from __future__ import annotations
-
-from abc import abstractmethod
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
-from copy import copy
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from typing import Self
 
 import numpy as np
 
-from ulpgate.approximations.errors import FormulaError, suggestion
+from ulpgate.approximations.codegen.backend import BackendError
+from ulpgate.approximations.errors import FormulaError
 from ulpgate.approximations.language.graph import Graph
 from ulpgate.approximations.numbers.formats import Array
 from ulpgate.approximations.semantics.interpreter import interpret
-from ulpgate.candidates.batches import calibrated
-from ulpgate.candidates.formula import Formula
-from ulpgate.candidates.launch import RESULT, SCRATCH, Binding, last_store
-from ulpgate.candidates.simulation import KernelCandidate, simulate, simulator_for
+from ulpgate.candidates.batches import Adapter, LaunchError, taken
+from ulpgate.candidates.called import Called, called
+from ulpgate.candidates.conformance import MOST_VALUES
+from ulpgate.candidates.launch import RESULT, SCRATCH, Binding
+from ulpgate.candidates.planned import Interface, Planned
 from ulpgate.cpu.backend import CpuBackend
 from ulpgate.gpu.backend import GpuBackend
-from ulpgate.gpu.compiler import SIMULATED_ARCHITECTURE, Compiled, compile_source, toolkit
-from ulpgate.gpu.ptx.blame import Tracker
-from ulpgate.gpu.ptx.fusing import without_fusing
-from ulpgate.gpu.ptx.kernel import (
-    MAX_THREADS,
-    Call,
-    Kernel,
-    Location,
-    UnsupportedError,
-)
-from ulpgate.gpu.ptx.linker import link, parameters_of
-from ulpgate.gpu.ptx.parser import Module, parse
-from ulpgate.gpu.ptx.simulator import Outcome, Simulator, check_call
+from ulpgate.gpu.compiler import compile_source
+from ulpgate.gpu.device import Device
+from ulpgate.gpu.ptx.kernel import Kernel, KernelError, UnsupportedError
+from ulpgate.gpu.ptx.simulator import check_call
 from ulpgate.gpu.simulated import SimulatedDevice
 from ulpgate.gpu.standalone import Subject, standalone_kernel
 from ulpgate.programs.cuda import source as user_source
+from ulpgate.programs.cuda.program import CudaProgram
 from ulpgate.programs.cuda.signatures import declared_types
+from ulpgate.programs.device import SimulatedGpu
+from ulpgate.programs.simulation import arch_number
 from ulpgate.reference.pointwise import Inputs
+from ulpgate.schema.errors import RequestError
 from ulpgate.schema.implementation import Implementation, Launch
-from ulpgate.schema.request import Request
-from ulpgate.sweep.blocks import Columns
+from ulpgate.sweep.blocks import Columns, size_of
 from ulpgate.sweep.case import Case
 from ulpgate.sweep.launcher import backend_named
 from ulpgate.sweep.protocols import Candidate
 
 _FLAG_OF_OPTION = {"ftz": "--ftz=true", "fast_math": "--use_fast_math"}
-_SOURCE_OPTIONS = {"cuda", "launch", "flags", "compute", "contract", "saturate", *_FLAG_OF_OPTION}
+_PTX_OPTIONS = {"launch", "saturate", "multiple_of"}
+_SOURCE_OPTIONS = {
+    "cuda", "headers", "include", "path", "flags", "compute", "contract", *_FLAG_OF_OPTION,
+    *_PTX_OPTIONS,
+}  # fmt: skip
+_PER_THREAD = 16  # scalars; a kernel that loads vectors may need a multiple of up to this many
+_PER_BLOCK = 32  # rows, likewise
+_ATOMIC = re.compile(r"\b(atom|red)\.(?!.*shared)")
 
 
-@lru_cache(maxsize=32)
-def _parsed(ptx: str, is_compiled: bool) -> Module:
-    return parse(ptx, user_source.is_users if is_compiled else None)
+@contextmanager
+def _in_launch(role: str) -> Iterator[None]:
+    try:
+        yield
+    except FormulaError as error:
+        raise RequestError(f"{role}.launch", str(error), error.position) from None
 
 
-@lru_cache(maxsize=32)
-def _linked(module: Module, entry: str, may_fuse: bool) -> Kernel:
-    return link(module, entry) if may_fuse else without_fusing(link(module, entry))
+class _Launches(Adapter):
+    """`is_ours` says that ulpgate wrote the kernel's indexing, which is right at every size."""
 
-
-@dataclass(frozen=True)
-class _Built:
-    code: Compiled
-    module: Module
-    launch: Launch
-    compiler: str = ""
-    names: tuple[str, ...] = ()
-    may_fuse: bool = True
-    scratch_bytes: int = 0  # for each row
-
-
-class _OneKernel(KernelCandidate):
     is_thread_safe = True
-    _text = ""  # in which a line is looked up
-    _simulator: Simulator | None = None
-    _on_device: Callable[[Call], None] | None = None
 
-    @abstractmethod
-    def _build(self, target: str) -> _Built:
-        """`target` is `compute_90`, or a device's own, such as `sm_80`."""
-
-    def _refuse_options(self, allowed: set[str], advice: str) -> None:
-        if others := sorted(self.given.model_dump(exclude_defaults=True).keys() - allowed):
-            raise FormulaError(f"`{others[0]}` does not apply to {advice}")
-
-    def _line(self, location: Location) -> str:
-        return "".join(self._text.split("\n")[location.line - 1 : location.line])
-
-    def _prepare(self, backend: str) -> None:
-        """A device cannot tell of a fault, so a kernel is simulated first wherever it can be."""
-        gpu = backend_named(backend)
-        device = gpu.devices[0] if isinstance(gpu, GpuBackend) else None
-        built = self._build(
-            f"sm_{device.architecture}" if device else f"compute_{SIMULATED_ARCHITECTURE}"
-        )
-        self._compiler, self.is_simulated = built.compiler, device is None
-        entry, module = built.code.entry, built.module
-        kernel = Kernel(entry, parameters_of(module.functions[entry]), [], None, MAX_THREADS)
-        with suppress(UnsupportedError) if device else nullcontext():
-            self._bind(built, kernel := _linked(module, entry, built.may_fuse))
-            self._simulator = simulator_for(kernel, self._binding.pointers)
-            self._calibrate()
+    def __init__(
+        self, side: Candidate, program: CudaProgram, launch: Launch, interface: Interface,
+        is_ours: bool, scratch_bytes: int = 0, device: Device | None = None,
+    ) -> None:  # fmt: skip
+        self.name, self._role, self._program, self._device = side.name, side.role, program, device
+        kernel: Kernel | None = None
+        with suppress(UnsupportedError):
+            kernel = program.kernel
+        self._outline, types = kernel or program.outline, declared_types(program.module)
+        # Where the simulator cannot follow an atomic, it may be one that adds to the results.
+        may_accumulate = not kernel and bool(_ATOMIC.search(program.code.ptx))
+        with _in_launch(side.role):
+            self._binding = binding = Binding(
+                self._outline,
+                program.names,
+                types,
+                launch,
+                interface,
+                scratch_bytes,
+                may_accumulate,
+            )
+        self.shared, self.is_told_size = binding.shared, binding.is_told_size and not is_ours
+        self.unit = binding.threads * (1 if is_ours else _PER_THREAD)
+        if interface.lengths:
+            self.unit = 1 if is_ours else _PER_BLOCK
+        self.most = max(MOST_VALUES // interface.length, 1)
+        if not self.is_told_size and not is_ours:
+            self.notes = (f"The {side.role} is not told its size, so it ran in whole blocks only.",)
         if device:
-            loaded = device.load(built.code.cubin or built.code.ptx.encode(), entry)
+            self._loaded = device.load(
+                program.code.cubin or program.code.ptx.encode(), program.code.entry
+            )
+            unchecked = "" if kernel else ", unchecked for races and accesses out of bounds"
+            compiled = f", compiled by {program.compiler}," if program.compiler else ""
+            self.notes += (f"The {side.role}{compiled} ran on {device}{unchecked}.",)
 
-            def on_device(call: Call) -> None:
-                check_call(kernel, call)
-                device.call(loaded, call, [parameter.size for parameter in kernel.parameters])
+    def run(self, inputs: Columns, size: int, gpu: SimulatedGpu) -> Array:
+        starts = range(0, size_of(inputs), size)
+        parts = [self._launch(taken(inputs, slice(at, at + size)), gpu) for at in starts]
+        return (parts[0] if len(parts) == 1 else np.concatenate(parts)).reshape(size_of(inputs), -1)
 
-            self._on_device, self._place = on_device, f"ran on {device}"
-            self._place += "" if self._simulator else ", unchecked for accesses out of bounds"
-            self._bind(built, kernel)
-            self._calibrate()
-
-    def _bind(self, built: _Built, kernel: Kernel) -> None:
-        types = declared_types(built.module)
-        self._binding = Binding(
-            kernel, built.names, types, built.launch, self._case, built.scratch_bytes
-        )
-        self._last_store = last_store(kernel)
-
-    def _calibrate(self) -> None:
-        binding = self._binding
-        self._batches = calibrated(self._launch, self._case, binding.threads, binding.single_rows)
-
-    def _launch(self, inputs: Columns, filler: int, tracker: Tracker | None = None) -> Array:
-        call, results = self._binding.call(inputs, filler)
-        if self._on_device and not tracker:
-            self._on_device(call)
-        elif self._simulator:
-            simulate(self._simulator, call, self._outcome, tracker)
+    def _launch(self, inputs: Columns, gpu: SimulatedGpu) -> Array:
+        program, device = self._program, self._device
+        with _in_launch(self._role):
+            call, results = self._binding.call(inputs, gpu.filler)
+        try:
+            check_call(self._outline, call, device.limits if device else gpu.arch)
+        except KernelError as error:
+            raise LaunchError(str(error), field="launch") from None
+        if device:
+            device.call(self._loaded, call, self._outline)
+            return results
+        if program.compiler:
+            gpu.record.compilers[program.compiler] = None
+        with gpu.faulting(program.line):
+            gpu.launch(program.kernel, call, program.line)
         return results
 
-    def _outcomes(self) -> list[Outcome]:
-        return self._simulator.other_outcomes() if self._simulator and self.is_simulated else []
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _OneKernel(Planned):
+    program: Callable[[str], CudaProgram]  # compiles it for a target
+    launches: tuple[Launch, ...]  # one for each lane that is judged
+
+    def prepared(self, case: Case, backend: str) -> Sequence[Candidate]:
+        gpu = backend_named(backend)
+        device = gpu.devices[0] if isinstance(gpu, GpuBackend) else None
+        simulated = f"compute_{arch_number(case.request.arch)}"
+        try:
+            program = self.program(f"sm_{device.architecture}" if device else simulated)
+        except BackendError as error:
+            raise RequestError(f"{self.role}.{self.given.field}", str(error)) from None
+        except KernelError as error:
+            position = (error.location.line, 1) if error.location else None
+            raise RequestError(self.role, f"`{self.name}`: {error}", position) from None
+        lanes: list[Adapter] = []
+        for launch in self.launches:
+            make = partial(
+                _Launches, self, program, launch, Interface.of(case), not self.given.launch
+            )
+            lanes.append(make())
+            lanes[-1].on_device = make(device=device) if device else None
+        for lane in lanes[1:]:
+            lane.notes += ("These figures are those of a pair's high lane.",)
+        lanes[0].other_lanes = lanes[1:]
+        return called(self, lanes[:1], case)
+
+
+def _refuse_options(given: Implementation, allowed: set[str], advice: str) -> None:
+    if others := sorted(given.model_dump(exclude_defaults=True).keys() - allowed):
+        raise FormulaError(f"`{others[0]}` does not apply to {advice}")
+
+
+def _refuse_unseen(interface: Interface, role: str, names: Collection[str], launch: Launch) -> None:
+    """To sweep a variable that a kernel never gets would fail a kernel that is right."""
+    passed = {str(given).strip().removesuffix("[0]") for given in launch.args.values()}
+    passed |= {name for name in names if launch.args.get(name, RESULT) == RESULT}
+    for node in interface.reference.nodes if interface.reference else ():
+        is_unseen = node.op == "variable" and node.name not in passed
+        if is_unseen and (values := _extent(interface, node.name)).min() != values.max():
+            request = interface.request
+            raise RequestError(
+                "reference" if request.reference else "baseline",
+                f"`{node.name}` is a variable here, but the {role}'s kernel never gets it; "
+                "write its value in its place, or pass it to the kernel",
+                node.position,
+            )
 
 
 def _for_function(lane: int) -> Launch:
@@ -142,132 +178,92 @@ def _for_function(lane: int) -> Launch:
     return Launch.model_validate({"grid": "cdiv(count, block)", "args": args})
 
 
-def _has_both_signs(case: Case, name: str) -> bool:
-    values = case.points[name] if case.points else case.dtype.values(case.spans[name])
+def _extent(interface: Interface, name: str) -> Array:
+    """A variable's given values, or the ends of its range."""
+    points = interface.points
+    return points[name] if points else interface.dtype.values(interface.spans[name])
+
+
+def _has_both_signs(interface: Interface, name: str) -> bool:
+    values = _extent(interface, name)
     return bool(values.min() < 0 < values.max())
 
 
 class Cuda(_OneKernel):
     """A `__device__` function or, with `launch`, a `__global__` kernel."""
 
-    _takes_pairs = False
-
-    def __init__(self, given: Implementation, role: str, case: Case) -> None:
-        super().__init__(given, role, case)
-        self._refuse_options(_SOURCE_OPTIONS, "CUDA source, whose arithmetic is its own")
-        self._text, working = given.cuda or "", given.options().compute or case.dtype
+    @classmethod
+    def planned(
+        cls, given: Implementation, role: str, interface: Interface, parsed: Graph | None = None
+    ) -> Self:
+        _refuse_options(given, _SOURCE_OPTIONS, "CUDA source, whose arithmetic is its own")
+        text, dtype, notes = given.cuda or "", interface.dtype, []
         flags = [flag for option, flag in _FLAG_OF_OPTION.items() if getattr(given, option)]
         options = (*flags, *user_source.read_flags(given.flags or []))
+        headers = tuple(given.headers.items())
+        files = user_source.Files(given.path or user_source.FILE, headers, tuple(given.include))
         if given.launch:
-            self._refuse_options(_SOURCE_OPTIONS - {"compute"}, "a kernel, whose types are its own")
-            self._source = user_source.kernel_source(
-                self._text, given.launch.kernel, case.dtype, options
+            _refuse_options(
+                given, _SOURCE_OPTIONS - {"compute"}, "a kernel, whose types are its own"
             )
-            self._settings, self._name = given.launch, self._source.kernel
-            return
-        if not working.holds(case.dtype):
-            raise FormulaError(f"compute format {working.name} is narrower than {case.dtype.name}")
-        self._source, signature = user_source.function_source(
-            self._text, case.variables, working, options, partial(_has_both_signs, case)
-        )
-        widths = {case.lengths.get(name, 0) for name in case.variables}
-        if widths != {case.reference.result.length}:
-            raise FormulaError(
-                "a `__device__` function cannot see a whole row; give a kernel and `launch`"
+            with _in_launch(role):
+                source = user_source.kernel_source(text, given.launch.kernel, dtype, options, files)
+            name, launches = source.kernel, [given.launch]
+        else:
+            if not (working := given.options().compute or dtype).holds(dtype):
+                raise FormulaError(f"compute format {working.name} is narrower than {dtype.name}")
+            source, signature = user_source.function_source(
+                text,
+                interface.variables,
+                working,
+                options,
+                partial(_has_both_signs, interface),
+                files,
             )
-        self._name, self._settings = signature.name, _for_function(lane=0)
-        self._takes_pairs = user_source.takes_pairs(signature)
-        if self._takes_pairs:
-            other = f"{user_source.OTHER_LANE} times it, negated if inputs have both signs"
-            self.notes += (f"Each input went in each lane of a pair, beside {other}.",)
-
-    def on_backend(self, backend: str) -> Candidate:
-        ready = super().on_backend(backend)
-        if self._takes_pairs and not ready.tail:
-            high = copy(self)
-            high._settings, high._takes_pairs, high._ready = _for_function(lane=1), False, {}
-            high.notes += ("These figures are those of a pair's high lane.",)
-            ready.tail = high.on_backend(backend)
-        return ready
-
-    @property
-    def name(self) -> str:
-        return self._name
-
-    def _build(self, target: str) -> _Built:
-        source = self._source
-        code = source.compiled(target)
-        compiler = " ".join([f"NVRTC {toolkit().version} for {target}", *source.options])
-        may_fuse = not any(option.endswith("fmad=false") for option in source.options)
-        return _Built(
-            code, _parsed(code.ptx, True), self._settings, compiler, source.parameters, may_fuse
+            widths = {interface.lengths.get(name, 0) for name in interface.variables}
+            if widths != {interface.result_length}:
+                raise FormulaError(
+                    "a `__device__` function cannot see a whole row; give a kernel and `launch`"
+                )
+            name, launches = signature.name, [_for_function(lane=0)]
+            if user_source.takes_pairs(signature):
+                other = f"{user_source.OTHER_LANE} times it, negated if inputs have both signs"
+                notes.append(f"Each input went in each lane of a pair, beside {other}.")
+                launches.append(_for_function(lane=1))
+        if source.parameters:
+            _refuse_unseen(interface, role, source.parameters, launches[0])
+        program = partial(CudaProgram.of_source, source)
+        return cls(
+            given=given,
+            role=role,
+            name=name,
+            notes=(*notes,),
+            program=program,
+            launches=(*launches,),
         )
 
 
 class Ptx(_OneKernel):
-    def __init__(self, given: Implementation, role: str, case: Case) -> None:
-        super().__init__(given, role, case)
-        self._refuse_options({"ptx", "launch", "saturate"}, "PTX, which is compiled already")
-        self._text = given.ptx or ""
-        if not given.launch:
-            raise FormulaError("PTX needs `launch`, to say what each parameter gets")
-        self._settings = given.launch
-
-    @property
-    def name(self) -> str:
-        return self._settings.kernel or "PTX"
-
-    def _build(self, target: str) -> _Built:
-        """A C++ kernel may go by the identifier in its mangled name."""
-        module, wanted = _parsed(self._text, False), (self._settings.kernel or "").strip()
-        entries = [name for name in module.entries if wanted in (name, "")]
-        entries = entries or [name for name in module.entries if f"{len(wanted)}{wanted}" in name]
-        if len(entries) != 1:
-            listed = ", ".join((entries or module.entries)[:8]) or "none"
-            raise FormulaError(
-                f"`launch.kernel` must name one `.entry` of the PTX, which has {listed}"
-                f"{suggestion(wanted, module.entries) if wanted else ''}"
-            )
-        return _Built(Compiled(b"", self._text, entries[0]), module, self._settings)
-
-
-class CudaFormula(_OneKernel):
-    """A formula with CUDA's library: on the CPU, its stand-alone kernel is simulated."""
-
-    needs_trust = False
-
-    def __init__(self, given: Implementation, role: str, case: Case) -> None:
-        super().__init__(given, role, case)
-        self._formula = Formula(given, role, case)
-        self.parsed, self.lowered = self._formula.parsed, self._formula.lowered
-        self.warnings = self._formula.warnings
-
     @classmethod
-    def formula_of(cls, given: Implementation, request: Request) -> Graph | None:
-        return Formula.formula_of(given, request)
+    def planned(
+        cls, given: Implementation, role: str, interface: Interface, parsed: Graph | None = None
+    ) -> Self:
+        _refuse_options(given, {"ptx", *_PTX_OPTIONS}, "PTX, which is compiled already")
+        if not (launch := given.launch):
+            raise RequestError(
+                f"{role}.launch", "PTX needs `launch`, to say what each parameter gets"
+            )
+        text, entry = given.ptx or "", (launch.kernel or "").strip()
+        _refuse_unseen(interface, role, re.findall(r"\.param\b[^,)]*?(\w+)\s*[,)]", text), launch)
 
-    @property
-    def name(self) -> str:
-        return self._formula.name
+        def program(target: str) -> CudaProgram:
+            with _in_launch(role):
+                return CudaProgram.of_ptx(text, entry)
 
-    def on_backend(self, backend: str) -> Candidate:
-        return self._formula if backend == "gpu" else super().on_backend(backend)
+        return cls(given=given, role=role, name=entry or "PTX", program=program, launches=(launch,))
 
-    def _build(self, target: str) -> _Built:
-        assert self.lowered
-        variables = {name: self._case.lengths.get(name, 0) for name in self._case.variables}
-        made = standalone_kernel(Subject("formula", self.lowered, self._case.dtype, variables))
-        code = replace(compile_source(made.source, target), entry="formula")
-        given = [*variables, RESULT, "rows", *[SCRATCH] * bool(made.scratch_bytes)]
-        launch = Launch(
-            block=64 if self._case.lengths else None,
-            args=dict(zip(map(str, range(len(given))), given, strict=True)),
-        )
-        compiler = f"NVRTC {toolkit().version} for {target}"
-        return _Built(
-            code, _parsed(code.ptx, True), launch, compiler, scratch_bytes=made.scratch_bytes
-        )
 
+class _SimulatedFormula(Called):
     def blame(self, inputs: Inputs, element: int) -> None:
         """The formula's own operations tell more than generated lines."""
 
@@ -277,13 +273,29 @@ class CudaFormula(_OneKernel):
         ideal = interpret(self.lowered, inputs)
         if not np.array_equal(ideal[-1], self.run(inputs), equal_nan=True):
             with suppress(UnsupportedError):
-                return _simulated_gpu().trace(self.lowered, inputs)
+                return _simulated_backend(self.batches.gpu.arch).trace(self.lowered, inputs)
         return ideal
 
-    def arithmetic(self, backend: str) -> str:
-        return self._formula.arithmetic(backend)
+
+@lru_cache
+def _simulated_backend(arch: int) -> GpuBackend:
+    return GpuBackend([SimulatedDevice(CpuBackend(), arch)])
 
 
-@lru_cache(maxsize=1)
-def _simulated_gpu() -> GpuBackend:
-    return GpuBackend([SimulatedDevice(CpuBackend())])
+def simulated_formula(formula: Candidate, case: Case) -> Candidate:
+    """With CUDA's library: its stand-alone kernel, on the simulator."""
+    assert formula.lowered
+    variables = {name: case.lengths.get(name, 0) for name in case.variables}
+    made = standalone_kernel(Subject("formula", formula.lowered, case.dtype, variables))
+    target = f"compute_{arch_number(case.request.arch)}"
+    try:
+        code = replace(compile_source(made.source, target), entry="formula")
+    except BackendError as error:
+        raise RequestError(f"{formula.role}.formula", str(error)) from None
+    given = [*variables, RESULT, "rows", *([SCRATCH] if made.scratch_bytes else [])]
+    launch = Launch(
+        block=64 if case.lengths else None, args={str(at): one for at, one in enumerate(given)}
+    )
+    program = CudaProgram.of_generated(code, target)
+    adapter = _Launches(formula, program, launch, Interface.of(case), True, made.scratch_bytes)
+    return called(formula, [adapter], case, _SimulatedFormula)[0]

@@ -1,12 +1,15 @@
 """A formula as candidate or baseline."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Self
 
-from ulpgate.approximations.errors import FormulaError
 from ulpgate.approximations.language.graph import Graph
 from ulpgate.approximations.language.parser import read
 from ulpgate.approximations.semantics.dialects import other_arithmetic
 from ulpgate.approximations.semantics.lowering import lower
+from ulpgate.candidates.planned import Interface, Planned
 from ulpgate.schema.errors import RequestError
 from ulpgate.schema.implementation import Implementation
 from ulpgate.schema.request import Request
@@ -14,45 +17,48 @@ from ulpgate.sweep.case import Case
 from ulpgate.sweep.protocols import Candidate
 
 
-class Formula(Candidate):
-    needs_trust = False
-
-    def __init__(self, given: Implementation, role: str, case: Case) -> None:
-        super().__init__(given, role, case)
-        if given.formula is None:
-            raise FormulaError("expected a formula")
-        reading = read(given.formula, case.request.varied())
-        self.parsed = reading.graph
-        lowered = partial(lower, self.parsed, case.dtype, case.output, lengths=case.lengths)
-        self.graph = lowered(given.options())
-        sentences = other_arithmetic(reading, self.graph, lowered)
-        self.warnings = tuple(("other_arithmetic", sentence) for sentence in sentences)
-        self.lowered, self._has_rows = self.graph, bool(case.lengths)
-
+class Formula(Planned):
     @classmethod
     def formula_of(cls, given: Implementation, request: Request) -> Graph:
         return read(given.formula or "", request.varied()).graph
 
-    def on_backend(self, backend: str) -> Candidate:
-        if self.given.fast_math and backend != "gpu":
-            cause = 'it needs the gpu back end, or `"library": "cuda"` to simulate that on the cpu'
-            raise RequestError(f"{self.role}.fast_math", cause)
-        return self
-
-    @property
-    def name(self) -> str:
-        return self.given.formula or ""
-
-    def arithmetic(self, backend: str) -> str:
-        given = self.given
-        library = (
-            "CUDA's" if backend == "gpu" or given.library == "cuda" else "ideal, correctly rounded"
+    @classmethod
+    def planned(
+        cls, given: Implementation, role: str, interface: Interface, parsed: Graph | None = None
+    ) -> Self:
+        text, formats = given.formula or "", (interface.dtype, interface.output)
+        reading = read(text, interface.request.varied())
+        lowered = partial(lower, reading.graph, *formats, lengths=interface.lengths)
+        graph = lowered(given.options())
+        sentences = other_arithmetic(reading, graph, lowered)
+        return cls(
+            given=given,
+            role=role,
+            name=text,
+            graph=graph,
+            parsed=reading.graph,
+            lowered=graph,
+            warnings=tuple(("other_arithmetic", sentence) for sentence in sentences),
         )
+
+    def prepared(self, case: Case, backend: str) -> Sequence[Candidate]:
+        given = self.given
+        is_ideal = backend == "cpu" and given.library == "ideal"
+        if given.fast_math and is_ideal:
+            cause = 'it needs the back end `gpu` or `simulator`, or `"library": "cuda"`'
+            raise RequestError(f"{self.role}.fast_math", cause)
+        library = "ideal, correctly rounded" if is_ideal else "CUDA's"
         assumed = [f"{library} library functions"]
         assumed += [
             name for name in ("ftz", "contract", "saturate", "fast_math") if getattr(given, name)
         ]
         assumed += [f"{given.compute} arithmetic"] if given.compute else []
         assumed += ["PyTorch's eager arithmetic"] if given.arithmetic == "torch" else []
-        assumed += [f"{given.order} sums"] if self._has_rows else []
-        return f"It ran on the {backend.upper()} with {', '.join(assumed)}."
+        assumed += [f"{given.order} sums"] if case.lengths else []
+        place = "GPU" if backend == "gpu" else "CPU"
+        ready = replace(self, arithmetic=f"It ran on the {place} with {', '.join(assumed)}.")
+        if is_ideal or backend == "gpu":
+            return [ready]
+        from ulpgate.candidates.cuda import simulated_formula  # which loads the simulator
+
+        return [simulated_formula(ready, case)]

@@ -1,10 +1,10 @@
-"""Which kind of candidate an implementation is."""
+"""Which kind of side an implementation is."""
 
 from pkgutil import resolve_name
 
+from ulpgate.candidates.planned import Planned
 from ulpgate.schema.implementation import Implementation
 from ulpgate.schema.request import ROLES, Request
-from ulpgate.sweep.protocols import Candidate
 
 # By the field that holds the code. A kind is imported when a request first uses it.
 _KINDS = {
@@ -16,15 +16,14 @@ _KINDS = {
 }
 
 
-def kind_of(given: Implementation) -> type[Candidate]:
-    name = "cuda:CudaFormula" if given.library == "cuda" else _KINDS[given.field]
-    kind: type[Candidate] = resolve_name(f"{__package__}.{name}")
+def kind_of(given: Implementation) -> type[Planned]:
+    kind: type[Planned] = resolve_name(f"{__package__}.{_KINDS[given.field]}")
     return kind
 
 
 def untrusted_field(request: Request) -> str | None:
     """The first field that would run the caller's code. Nothing is compiled to find out."""
     for role in ROLES:
-        if (given := getattr(request, role)) and kind_of(given).needs_trust:
+        if (given := getattr(request, role)) and given.formula is None:
             return f"{role}.{given.field}"
     return None

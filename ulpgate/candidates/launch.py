@@ -13,14 +13,13 @@ import numpy as np
 
 from ulpgate.approximations.errors import FormulaError, suggestion
 from ulpgate.approximations.numbers.formats import Array, find_format, numpy_type
-from ulpgate.gpu.ptx.kernel import Call, Kernel, Location, Parameter, Pointer
+from ulpgate.candidates.planned import Interface
+from ulpgate.gpu.ptx.kernel import Call, Kernel, Parameter, Pointer
 from ulpgate.gpu.ptx.memory import may_update
-from ulpgate.inputs.points import shared_rows
 from ulpgate.programs.cuda.signatures import DeclaredType
 from ulpgate.schema.implementation import Launch
 from ulpgate.schema.numbers import read_number
 from ulpgate.sweep.blocks import Columns, size_of
-from ulpgate.sweep.case import Case
 
 RESULT, SCRATCH = "result", "scratch"
 _DEFAULT_BLOCK = 256
@@ -74,16 +73,6 @@ def _whole(given: float | str, sizes: Mapping[str, int], name: str) -> int:
     return int(number)
 
 
-def last_store(kernel: Kernel) -> Location | None:
-    stores = (
-        made.location
-        for made in reversed(kernel.instructions)
-        if made.opcode in ("st", "atom", "red")
-        and not any(word.startswith(("shared", "local")) for word in made.modifiers)
-    )
-    return next(stores, None)
-
-
 @dataclass(frozen=True)
 class _Argument:
     name: str
@@ -98,13 +87,12 @@ class Binding:
 
     def __init__(
         self, kernel: Kernel, names: Sequence[str], types: Sequence[DeclaredType] | None,
-        launch: Launch, case: Case, scratch_bytes: int = 0,
+        launch: Launch, interface: Interface, scratch_bytes: int = 0, may_accumulate: bool = False,
     ) -> None:  # fmt: skip
-        self._kernel, self._launch, self._case = kernel, launch, case
-        self._length = max(case.lengths.values(), default=1)
+        self._kernel, self._launch, self._interface = kernel, launch, interface
+        self._length = interface.length
         self._scratch_bytes = scratch_bytes or 8 * self._length  # for each row
-        self.single_rows: set[str] = set()  # the variables of which it reads only the first row
-        self._lone_rows = shared_rows(case.request.points, case.lengths)
+        self.shared = set(interface.lone_rows)  # the variables of which it reads only one row
         names = list(names) if len(names) == len(kernel.parameters) else []
         names = names or [parameter.name for parameter in kernel.parameters]
         for key in launch.args.keys() - {*names, *map(str, range(len(names)))}:
@@ -121,40 +109,49 @@ class Binding:
         if len(results) != 1:
             raise FormulaError(f'`launch.args` must give exactly one pointer "{RESULT}"')
         self._result = results[0]
-        self._is_in_place = self._result.name in case.variables
-        if self._is_in_place and case.lengths.get(self._result.name, 1) != case.width:
+        self._is_in_place = self._result.name in interface.variables
+        if self._is_in_place and interface.lengths.get(self._result.name, 1) != interface.width:
             raise FormulaError(
                 f"'{self._result.name}' is an input, and has no room for the results"
             )
         # Atomics add to what is there, so their results start at zero.
-        self._accumulates = may_update(
+        self._accumulates = may_accumulate or may_update(
             kernel.instructions, self.pointers, self._result.parameter.position
         )
         self.threads = math.prod(self._block({"n": self._length, "rows": 1, "count": self._length}))
+
+    @property
+    def is_told_size(self) -> bool:
+        """By an argument or its grid. The default grid for scalars tells only of whole blocks."""
+        launch, has_rows = self._launch, bool(self._interface.lengths)
+        scalars = [argument.given for argument in self._arguments if not argument.is_array]
+        words = re.findall(r"\w+", str([*scalars, launch.grid, launch.block]))
+        sizes = {"rows", "count"} if has_rows else {"rows", "count", "n"}
+        return bool(sizes.intersection(words)) or (has_rows and launch.grid is None)
 
     def _is_result(self, argument: _Argument) -> bool:
         return argument.is_array and argument.given == RESULT
 
     def _bound(self, name: str, parameter: Parameter, declared: DeclaredType | None) -> _Argument:
-        case, args = self._case, self._launch.args
+        variables, args = self._interface.variables, self._launch.args
         given = args.get(
-            name, args.get(str(parameter.position), name if name in case.variables else None)
+            name, args.get(str(parameter.position), name if name in variables else None)
         )
         if given is None:
             raise FormulaError(
                 f"`launch.args` must say what '{name}' gets: a variable "
-                f'({", ".join(case.variables)}), "{RESULT}", a number or a formula'
+                f'({", ".join(variables)}), "{RESULT}", a number or a formula'
             )
         given = given.strip() if isinstance(given, str) else given
-        if isinstance(given, str) and given.endswith("[0]") and given[:-3] in case.variables:
-            self.single_rows.add(given := given[:-3])
-        is_array = given in (*case.variables, RESULT, SCRATCH)
+        if isinstance(given, str) and given.endswith("[0]") and given[:-3] in variables:
+            self.shared.add(given := given[:-3])
+        is_array = given in (*variables, RESULT, SCRATCH)
         is_pointer = declared.is_pointer if declared else is_array and parameter.size == 8
         if is_array and not is_pointer:
             raise FormulaError(f"'{name}' is no pointer, so it takes a number and not '{given}'")
         if is_pointer and not is_array and given not in (0, "0"):
             raise FormulaError(
-                f"'{name}' is a pointer, so it takes a variable ({', '.join(case.variables)}), "
+                f"'{name}' is a pointer, so it takes a variable ({', '.join(variables)}), "
                 f'"{RESULT}", "{SCRATCH}" or 0, and not {given!r}'
             )
         if parameter.size not in (1, 2, 4, 8):
@@ -169,8 +166,8 @@ class Binding:
         )
 
     def _array_element(self, name: str, is_result: bool, element: Any) -> Any:
-        case = self._case
-        wanted = case.output if is_result else case.dtype
+        interface = self._interface
+        wanted = interface.output if is_result else interface.dtype
         if element is None:
             return wanted.storage
         kind = np.dtype(element)
@@ -180,13 +177,14 @@ class Binding:
             return wanted.storage
         held = find_format(kind.name)
         is_wider = (
-            held.holds(case.dtype)
+            held.holds(interface.dtype)
             if held and kind.itemsize < 8
-            else kind.kind == "f" or case.dtype.is_integer
+            else kind.kind == "f" or interface.dtype.is_integer
         )
-        if not is_wider and (not is_result or name in case.variables):
+        if not is_wider and (not is_result or name in interface.variables):
             raise FormulaError(
-                f"'{name}' points to {kind.name}, which cannot hold {case.dtype.name}; set `dtype`"
+                f"'{name}' points to {kind.name}, which cannot hold {interface.dtype.name}; "
+                "set `dtype`"
             )
         return element
 
@@ -199,18 +197,18 @@ class Binding:
 
     def call(self, inputs: Columns, filler: int) -> tuple[Call, Array]:
         """Also the results' array, each byte of which starts as `filler`."""
-        case, launch = self._case, self._launch
+        interface, launch = self._interface, self._launch
         rows = size_of(inputs)
         sizes = {
-            "n": self._length if case.lengths else rows,
+            "n": self._length if interface.lengths else rows,
             "rows": rows,
             "count": rows * self._length,
         }
         block = self._block(sizes)
         sizes["block"] = math.prod(block)
         grid = self._sizes(launch.grid, sizes, "grid")
-        grid = grid or (rows if case.lengths else -(-rows // sizes["block"]),)
-        results = np.empty(rows * case.width, self._result.element)
+        grid = grid or (rows if interface.lengths else -(-rows // sizes["block"]),)
+        results = np.empty(rows * interface.width, self._result.element)
         results.view(np.uint8).fill(0 if self._accumulates else filler)
         if self._is_in_place:
             results = self._stored(inputs[self._result.name], self._result)
@@ -223,7 +221,7 @@ class Binding:
                 array = results
             elif argument.given in inputs:
                 values = inputs[argument.given]
-                is_shared = argument.given in (*self.single_rows, *self._lone_rows)
+                is_shared = argument.given in self.shared
                 array = self._stored(values[:1] if is_shared else values, argument)
             else:
                 array = np.zeros(rows * self._scratch_bytes, np.uint8)
@@ -244,8 +242,8 @@ class Binding:
         given, type, size = argument.given, argument.parameter.type, argument.parameter.size
         number, element = number_of(given, sizes), argument.element
         if element is None and (type[0] == "f" or (type[0] == "b" and isinstance(number, float))):
-            is_own = self._case.dtype.bits == 8 * size and not self._case.dtype.is_integer
-            element = self._case.dtype.storage if is_own else np.dtype(f"f{max(size, 2)}")
+            is_own = self._interface.dtype.bits == 8 * size and not self._interface.dtype.is_integer
+            element = self._interface.dtype.storage if is_own else np.dtype(f"f{max(size, 2)}")
         if element is not None and np.dtype(element).kind not in "iu":
             target = find_format(np.dtype(element).name) if size < 8 else None
             rounded = target.round(float(number)) if target else np.float64(number)

@@ -8,7 +8,6 @@ from typing import Any
 from ulpgate.approximations.language.graph import Graph
 from ulpgate.approximations.language.parser import parse
 from ulpgate.schema.request import Request
-from ulpgate.sweep.case import Case
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -26,15 +25,6 @@ def written_order(graph: Graph) -> list[str]:
     """A formula's variables, as its text first names them."""
     variables = [node for node in graph.nodes if node.op == "variable"]
     return [node.name for node in sorted(variables, key=lambda node: node.position or (0, 0))]
-
-
-def argument_order(case: Case) -> list[str]:
-    """The variables that a function must take, in the order that they fill its parameters."""
-    request = case.request
-    intended = request.baseline or request.candidate
-    if request.reference is None and intended and intended.function:
-        return [name for name in default_variables(request) if name in case.variables]
-    return written_order(case.reference)
 
 
 def default_variables(request: Request) -> list[str]:

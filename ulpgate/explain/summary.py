@@ -40,7 +40,7 @@ def statements(result: Result, case: Case, findings: Findings) -> Statements:
         missed = "so rounding, overflow and NaN are judged, but not whether the formula is right"
         yield "reference", f"The candidate is its own reference, {missed}."
     yield "origin", _origins(case)
-    yield "arithmetic", case.sides[0].arithmetic(result.backend)
+    yield "arithmetic", case.sides[0].arithmetic
     if result.what_if and case.entry:
         project = case.entry.project or "its project"
         yield "note", f"This is a what-if: {project} does not use it in {result.dtype}."

@@ -12,11 +12,12 @@ from ulpgate.explain.causes import REASONS, Diagnosis
 from ulpgate.explain.points import EvaluatedPoint, describe_row
 from ulpgate.reference import pointwise
 from ulpgate.reference.record import AuditError
+from ulpgate.schema.blame import Blame
 from ulpgate.schema.errors import RequestError
 from ulpgate.schema.report import Cause, Witness
 from ulpgate.sweep.blocks import as_columns
 from ulpgate.sweep.case import Case
-from ulpgate.sweep.protocols import Blame, InputSource, Suspect
+from ulpgate.sweep.protocols import InputSource, Suspect
 from ulpgate.sweep.runner import CaseRunner
 from ulpgate.sweep.verdict import SEVERITY_OF_RANK
 

@@ -1,9 +1,7 @@
 """A request for one format and length, resolved into a case: graphs, variables and inputs."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from difflib import get_close_matches
 
 from ulpgate.approximations.errors import FormulaError
@@ -12,7 +10,8 @@ from ulpgate.approximations.language.parser import read
 from ulpgate.approximations.numbers.formats import FORMATS, Format
 from ulpgate.approximations.semantics.lowering import lower_exact
 from ulpgate.candidates.kinds import kind_of
-from ulpgate.inputs.points import point_arrays, row_lengths
+from ulpgate.candidates.planned import Interface
+from ulpgate.inputs.points import row_lengths
 from ulpgate.reference.identities import conditioned
 from ulpgate.schema.entry import Entry
 from ulpgate.schema.errors import RequestError
@@ -55,35 +54,28 @@ def make_case(request: Request, dtype: Format, length: Length, entry: Entry | No
             with blaming(field):
                 exact[name] = conditioned(lower_exact(parsed[field], dtype, lengths))
     ranges = {name: ends for name, ends in (request.ranges or {}).items() if name in variables}
-    case = Case(
+    request = request.model_copy(update={"ranges": ranges}) if request.ranges else request
+    interface = Interface(request, dtype, variables, lengths, exact["reference"])
+    tolerance, spans, points = _tolerance(request, output), interface.spans, interface.points
+    sides: list[Candidate] = []
+    for role in ROLES:
+        if given := getattr(request, role):
+            with blaming(role):
+                sides.append(kind_of(given).planned(given, role, interface, parsed.get(role)))
+    _check_shapes(exact, sides, bool(lengths))
+    return Case(
         entry=entry,
-        request=request.model_copy(update={"ranges": ranges}) if request.ranges else request,
+        request=request,
         dtype=dtype,
         output=output,
         variables=variables,
         lengths=lengths,
-        sides=[],
+        sides=sides,
         exact=exact,
-        tolerance=_tolerance(request, output),
-        spans={name: _span(name, ranges.get(name, (None, None)), dtype) for name in variables},
-        points=point_arrays(request.points, variables, lengths, dtype) if request.points else None,
+        tolerance=tolerance,
+        spans=spans,
+        points=points,
     )
-    sides = []
-    for role in ROLES:
-        if given := getattr(request, role):
-            with blaming(role):
-                sides.append(kind_of(given)(given, role, case))
-    _check_shapes(exact, sides, bool(lengths))
-    return replace(case, sides=sides)
-
-
-def on_backend(case: Case, backend: str) -> Case:
-    """The case with each side as it runs there. Raises `RequestError`."""
-    sides = []
-    for side in case.sides:
-        with blaming(side.role):
-            sides.append(side.on_backend(backend))
-    return replace(case, sides=sides)
 
 
 def _parsed(request: Request) -> dict[str, Graph]:
@@ -157,14 +149,3 @@ def _tolerance(request: Request, output: Format) -> Tolerance:
         cause = f"the preset '{request.tolerance}' has no values for {output.name}"
         raise RequestError("tolerance", f"{cause}; use strict, or ulp, rtol and atol")
     return presets[request.tolerance]
-
-
-def _span(name: str, ends: tuple[float | None, float | None], dtype: Format) -> tuple[int, int]:
-    low, high = -math.inf if ends[0] is None else ends[0], math.inf if ends[1] is None else ends[1]
-    first, last = dtype.span(low, high)
-    if first > last:
-        cause = f"the range [{low}, {high}] holds no finite {dtype.name} value"
-        raise RequestError(
-            f"ranges.{name}", cause + ("; `points` rounds a value to it" if low == high else "")
-        )
-    return first, last

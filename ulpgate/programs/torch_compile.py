@@ -2,37 +2,24 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from typing import Any, Literal
-
-import torch
-from torch.utils._pytree import tree_leaves
 
 from ulpgate.programs.device import SimulatedGpu, in_force
 from ulpgate.programs.patches import Patches, instead
 from ulpgate.programs.simulation import entered
 
-Compiling = Literal["", "compiled", "eager"]
-NOTES: dict[Compiling, str] = {
-    "compiled": "uses `torch.compile`, which compiled it for the CPU",
-    "eager": "does other things on a device than `torch.compile` would compile for the CPU, so "
-    "it ran in eager mode",
-}
 
-
-def eager_mode(is_wanted: bool = True) -> AbstractContextManager[Any]:
-    if is_wanted and "torch._dynamo" in sys.modules:
-        return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
-    return nullcontext()
-
-
-def how_to_compile(call: Callable[[], Any], arch: int) -> Compiling:
+def how_to_compile(call: Callable[[], Any], arch: int) -> Literal["compiled", "eager"] | None:
     """The compiler sees host tensors, and would take a branch for the host in the device's place.
 
     So code that launches kernels, or gives other results on a device, must run in eager mode.
     """
     if "torch._dynamo" not in sys.modules:
-        return ""
+        return None
+    import torch
+    from torch.utils._pytree import tree_leaves
+
     asked: list[Any] = []
 
     def stay_eager(original: Any, callback: Any) -> None:
@@ -48,7 +35,7 @@ def how_to_compile(call: Callable[[], Any], arch: int) -> Compiling:
 
     on_device = results(gpu := SimulatedGpu(arch), True)
     if not any(asked):
-        return ""
+        return None
     on_host = results(SimulatedGpu(arch), False)
     with suppress(AssertionError, TypeError):
         torch.testing.assert_close(on_device, on_host, rtol=0, atol=0, equal_nan=True)

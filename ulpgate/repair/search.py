@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ulpgate.approximations.errors import FormulaError
-from ulpgate.candidates.kinds import kind_of
+from ulpgate.candidates.formula import Formula
+from ulpgate.candidates.planned import Interface
 from ulpgate.explain.specials import SpecialInputs
 from ulpgate.judge import judge
 from ulpgate.repair.cost import cost
@@ -233,7 +234,8 @@ class _Search:
         changes = {"candidate": given, "fail_on": self.fail_on, "stop_early": True}
         changed = replace(case, request=case.request.model_copy(update=changes))
         # From its text, so that what is judged is what is shown.
-        side = kind_of(given)(given, "candidate", changed).on_backend(self.runner.launcher.backend)
+        planned = Formula.planned(given, "candidate", Interface.of(changed))
+        (side,) = planned.prepared(changed, self.runner.launcher.backend)
         return replace(changed, sides=[side, *case.sides[1:]])
 
     def keeping_specials(self, trial: Proposal) -> Proposal:

@@ -118,6 +118,7 @@ class Library:
     arrays: str
     make: Callable[[Any, Array], Any]
     values_per_call: int = 1 << 16
+    is_on_gpu: bool = False
     is_usable: Callable[[Any], bool] = lambda module: True
 
     def array(self, values: Array) -> Any:
@@ -145,10 +146,11 @@ _LIBRARIES = (
         "PyTorch CUDA tensors",
         lambda torch, values: _torch_tensor(torch, values).cuda(),
         1 << 20,
+        True,
         lambda torch: bool(torch.cuda.is_available()),
     ),
     Library("jax", "JAX arrays", lambda jax, values: jax.numpy.asarray(values), 1 << 18),
-    Library("cupy", "CuPy arrays", lambda cupy, values: cupy.asarray(values), 1 << 20),
+    Library("cupy", "CuPy arrays", lambda cupy, values: cupy.asarray(values), 1 << 20, True),
 )
 
 

@@ -1,11 +1,12 @@
 """A candidate or a baseline, as a request gives it."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from ulpgate.approximations.language.graph import Options
@@ -13,7 +14,9 @@ from ulpgate.approximations.numbers.formats import NAMED
 from ulpgate.schema.fields import CODE_FIELDS, ComputeName, StrictModel, folded
 
 MAX_SOURCE = 100_000  # characters
-MAX_PTX = 2_000_000
+MAX_PTX = MAX_CUDA = 2_000_000
+MAX_HEADERS = 30_000_000  # characters in all
+MAX_MULTIPLE = 1 << 16
 
 
 def function_name(function: Callable[..., Any]) -> str:
@@ -33,6 +36,17 @@ def _by_position(given: Any) -> Any:
     return {str(k).strip(): v for k, v in given.items()} if isinstance(given, Mapping) else given
 
 
+def _relative_path(path: str) -> str:
+    """It becomes a file's name, and an argument that nvcc hands to a shell."""
+    if not re.fullmatch(r"(?!/)[\w./+@ -]{1,1000}", path) or ".." in path.split("/"):
+        raise ValueError(
+            f"'{path[:60]}' must be a relative path of letters, digits and ./+@-, without `..`; "
+            "the command line and `ulpgate.cuda_module` take files where they stand"
+        )
+    return path
+
+
+_Path = Annotated[str, AfterValidator(_relative_path)]
 _Text = Annotated[str, Field(max_length=1000)]
 _Size = int | _Text  # a number, or a formula in `n`, `rows` and `count`
 _Sizes = _Size | Annotated[list[_Size], Field(min_length=1, max_length=3)]
@@ -65,9 +79,16 @@ class Implementation(StrictModel):
     formula: str | None = None
     cuda: str | None = Field(
         default=None,
-        max_length=MAX_SOURCE,
+        max_length=MAX_CUDA,
         description="A `__device__` function or, with `launch`, a `__global__` kernel.",
     )
+    headers: dict[_Path, str] = Field(
+        default={}, max_length=10_000, description="Files that `cuda` may include, by path."
+    )
+    include: list[_Path] = Field(
+        default=[], max_length=100, description="Folders of `headers` to search, as with `-I`."
+    )
+    path: _Path | None = Field(default=None, description="Where `cuda` stands among `headers`.")
     ptx: str | None = Field(default=None, max_length=MAX_PTX, description="A compiled kernel.")
     launch: Launch | None = Field(default=None, description="How a `__global__` kernel is called.")
     c: str | None = Field(
@@ -78,6 +99,13 @@ class Implementation(StrictModel):
     flags: str | list[str] | None = Field(
         default=None, description="More options for the compiler of `c` or `cuda`."
     )
+    multiple_of: int = Field(
+        default=1,
+        ge=1,
+        le=MAX_MULTIPLE,
+        description="Code gets only multiples of this many values, or rows.",
+    )
+    device: SkipJsonSchema[Annotated[Literal["cuda", "cpu"], BeforeValidator(folded)]] = "cuda"
     function: SkipJsonSchema[
         Annotated[
             Callable[..., Any] | None, PlainSerializer(function_name, when_used="json-unless-none")
@@ -109,8 +137,16 @@ class Implementation(StrictModel):
             raise ValueError(f"give exactly one of {', '.join(CODE_FIELDS[:-1])}")
         if self.flags and self.field not in ("c", "cuda"):
             raise ValueError("`flags` go with `c` or `cuda`")
+        if (self.headers or self.include or self.path) and self.cuda is None:
+            raise ValueError("`headers`, `include` and `path` go with `cuda`")
+        if sum(map(len, self.headers.values())) > MAX_HEADERS:
+            raise ValueError(f"`headers` may have {MAX_HEADERS:,} characters in all")
         if self.launch and self.field not in ("cuda", "ptx"):
             raise ValueError("`launch` goes with `cuda` or `ptx`")
+        if self.multiple_of > 1 and self.formula is not None:
+            raise ValueError("`multiple_of` goes with code, not with a formula")
+        if self.device == "cpu" and self.function is None:
+            raise ValueError("`device` goes with a Python function")
         if self.library != "ideal" and self.formula is None:
             raise ValueError("`library` goes with `formula`")
         return self

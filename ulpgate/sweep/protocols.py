@@ -12,13 +12,12 @@ import numpy as np
 from ulpgate.approximations.language.graph import Graph
 from ulpgate.approximations.numbers.formats import Array
 from ulpgate.reference.pointwise import Inputs
+from ulpgate.schema.blame import Blame
 from ulpgate.schema.implementation import Implementation
-from ulpgate.schema.report import Cause, Family, Step, WarningCode
-from ulpgate.schema.request import Request
+from ulpgate.schema.report import Family, WarningCode
 from ulpgate.sweep.blocks import Blocks, Columns
 
 if TYPE_CHECKING:
-    from ulpgate.sweep.case import Case
     from ulpgate.sweep.runner import CaseRunner, Sweep
 
 
@@ -76,48 +75,29 @@ class InputSource(ABC):
         return []
 
 
-@dataclass(frozen=True)
-class Blame:
-    cause: Cause
-    culprit: str
-    trace: list[Step] = field(default_factory=list)
-    line: int | None = None  # in the user's source
-    reason: str = ""  # a clause to follow "because", where the cause's usual one would mislead
-
-
-class Candidate(ABC):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Candidate:
     """An implementation in one case, as its candidate or its baseline.
 
     One with a `graph` is compiled into the sweep's kernel. Any other is `run` on each shard.
     """
 
-    needs_trust: ClassVar[bool] = True  # it runs the caller's code
-    is_simulated = False
-    is_sampled = False  # some of its code sees only a share of the inputs, so a pass is no proof
-    is_thread_safe = False  # `run` may be called from several threads at once
+    given: Implementation
+    role: str
+    name: str  # a few words for a title, or for a culprit where nothing finer is known
     graph: Graph | None = None
     # The formula that it is known to compute, as parsed and as lowered. Blame, the search for
     # hard inputs, warnings and repairs read these.
     parsed: Graph | None = None
     lowered: Graph | None = None
-    tail: Candidate | None = None  # what its loop runs on the last elements, if that differs
-    outcome = ""  # which of its other outcomes it is, as a phrase
+    is_simulated: bool = False
+    is_sampled: bool = False  # some of its code sees only a share of the inputs
+    is_thread_safe: bool = False  # `run` may be called from several threads at once
+    outcome: str = ""  # which of its other outcomes it is, as a phrase
+    arithmetic: str = ""  # a sentence that says where it ran, and what was assumed
     notes: tuple[str, ...] = ()  # sentences for the end of the summary
-    environment: Mapping[str, str] = {}  # facts for the report's, such as its compiler
+    environment: Mapping[str, str] = field(default_factory=dict)  # such as its compiler
     warnings: tuple[tuple[WarningCode, str], ...] = ()  # those known before it is run
-
-    def __init__(self, given: Implementation, role: str, case: Case) -> None:
-        """`case` has no sides yet. Raises `FormulaError` or `RequestError`."""
-        self.given, self.role = given, role
-
-    @classmethod
-    def formula_of(cls, given: Implementation, request: Request) -> Graph | None:
-        """The parsed graph that names its variables, and may serve as the default reference."""
-        return None
-
-    def on_backend(self, backend: str) -> Candidate:
-        """What runs on `cpu` or `gpu`. Compilers start here. Raises as `__init__` does."""
-        return self
 
     def run(self, inputs: Columns) -> Array:
         """Results in the output's carrier, one row per input. Only where there is no `graph`."""
@@ -137,12 +117,3 @@ class Candidate(ABC):
     def other_outcomes(self) -> Sequence[Candidate]:
         """The same code under each other behaviour that its specification allows."""
         return ()
-
-    @property
-    @abstractmethod
-    def name(self) -> str:
-        """A few words for a title, or for a culprit where nothing finer is known."""
-
-    @abstractmethod
-    def arithmetic(self, backend: str) -> str:
-        """A sentence that says where it ran, and what arithmetic was assumed."""

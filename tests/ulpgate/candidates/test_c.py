@@ -1,5 +1,6 @@
 import gc
 import shutil
+import tempfile
 
 import numpy as np
 import psutil
@@ -7,7 +8,7 @@ import pytest
 
 import ulpgate
 from ulpgate import RequestError
-from ulpgate.candidates import c_program
+from ulpgate.programs.c import program as c_program
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 NEEDS_CPLUSPLUS = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
@@ -110,13 +111,21 @@ def test_a_loop_is_unsafe_if_its_body_or_its_tail_is(wrong):
         for (; i < n; i++) y[i] = x[i] * x[i] + (x[i] == 3) * tail; }"""
     result = judged(source, flags=[f"-D{part}={int(part == wrong)}" for part in ("body", "tail")])
     assert (result.verdict, result.regressions) == ("unsafe", 1)
-    assert ("does worse than the body" in result.summary) == (wrong == "tail")
+    assert ("run in the tail" in result.summary) == (wrong == "tail")
 
 
 def test_a_loop_of_whole_vectors_is_judged_on_those():
-    result = judged(LOOP.format("i < (n + 7) / 8 * 8", "= x[i] * x[i]"))
-    assert result.verdict == "safe"
-    assert "at n = 1920 only" in result.summary
+    source = LOOP.format("i < (n + 7) / 8 * 8", "= x[i] * x[i]")
+    with pytest.raises(RequestError, match=r"count = 15, it wrote past the end.*`multiple_of`"):
+        judged(source)
+    fields = {"reference": "x*x", "dtype": "fp16"}
+    assert ulpgate.evaluate(candidate={"c": source, "multiple_of": 8}, **fields).verdict == "safe"
+    asserting = judged(source.replace("for", "assert(n % 256 == 0); for"))
+    assert (asserting.verdict, "refuses some counts" in asserting.summary) == ("safe", True)
+
+
+def test_a_tail_that_is_wrong_only_in_its_last_place_is_found():
+    assert judged(LOOP.format("i < n", "= x[i] + (n % 8 > 4 && i == n - 1)"), "x").regressions
 
 
 def test_vectors_may_change_their_type():
@@ -156,8 +165,7 @@ LOOP = "void f(int n, float *y, const float *x) {{ for (int i = 0; {}; i++) y[i]
         (LOOP.format("i < n", "= x[i] == 60000 ? *(volatile float *)0 : 0"), "crashed.* = 60000"),
         (LOOP.format("i <= n", "= x[i]"), "wrote past the end"),
         (LOOP.format("i < n / 8 * 8", "= x[i]"), "unwritten"),
-        (LOOP.format("i < n", "= x[i] + (n % 8 > 4 && i == n - 1)"), "two results.* n = 127"),
-        (LOOP.format("i < n", "+= x[i]"), "read it before writing"),
+        (LOOP.format("i < n", "+= x[i]"), "read before it is written"),
         (LOOP.format("i < n", "= x[i] / x[0]"), "elementwise"),
         ("float f(float x) { static int calls; return calls++; }", "repeatable"),
         ("float f(float x) {\n  return x +;\n}", r"line 2, column 13.*does not compile"),
@@ -208,6 +216,14 @@ def test_a_missing_compiler_is_named(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     with pytest.raises(RequestError, match="needs a compiler, and there is no `no-such-compiler`"):
         judged("float f(float x) { return x; }")
+
+
+@pytest.mark.parametrize("source", ["float f(float x) { return y; }", "int f(int x) { return x; }"])
+def test_a_refused_request_leaves_no_folder(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with pytest.raises(RequestError) as raised:
+        judged(source)
+    assert (raised.value.field, list(tmp_path.iterdir())) == ("candidate", [])
 
 
 def test_no_process_outlives_its_request():

@@ -9,7 +9,7 @@ import pytest
 import ulpgate
 from ulpgate import RequestError
 from ulpgate.approximations.numbers.formats import FORMATS
-from ulpgate.candidates.calls import grid_inputs
+from ulpgate.candidates.called import grid_inputs
 from ulpgate.candidates.signatures import match_arguments, parameters_of
 from ulpgate.schema.arrays import as_numpy
 from ulpgate.sweep.grid import grid_batches
@@ -140,7 +140,7 @@ def fails_far_out(x):
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda x: x[1:], r"returned shape \(255,\) where \(256,\)"),
+        (lambda x: x[1:], r"returned shape \(16383,\) where \(16384,\)"),
         (lambda x: x.sum(), r"returned shape \(\)"),
         (lambda x: x.astype(np.float32), "dtype float32 where float16 .* output_dtype to fp32"),
         (lambda x: x > 0, "wrong dtype"),

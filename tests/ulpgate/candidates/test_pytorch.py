@@ -8,8 +8,9 @@ import pytest
 from tests.judging import judged
 from ulpgate import RequestError
 from ulpgate.approximations.semantics.interpreter import interpret
-from ulpgate.candidates import pytorch_rules
 from ulpgate.plan.planner import make_plan
+from ulpgate.plan.preparation import prepared
+from ulpgate.programs.torch import rules as pytorch_rules
 from ulpgate.schema.arrays import as_numpy
 from ulpgate.schema.request import read_request
 
@@ -23,7 +24,7 @@ ALL_FP16[np.isnan(ALL_FP16)] = np.nan  # a formula's NaN has no payload
 
 def side_of(function, dtype="fp16", **fields):
     case = make_plan(read_request({"candidate": function, "dtype": dtype, **fields})).cases[0]
-    return case, case.sides[0]
+    return case, prepared(case, "cpu")[0].sides[0]
 
 
 def line_of(function, text):
@@ -223,6 +224,10 @@ def own_exp(x: torch.Tensor) -> torch.Tensor:
     return x.exp().clamp(min=2.0**-24)
 
 
+def test_a_custom_operator_is_traced_by_its_body_and_not_by_its_name():
+    assert_agrees(own_exp, {"x": ALL_FP16})
+
+
 def writes_a_part(x):
     y = (x > 1000).to(x.dtype)
     y[0] = 0
@@ -239,7 +244,6 @@ def writes_a_part(x):
         (lambda x: x + 0 * torch.rand_like(x), None, "random"),
         (lambda x: x - x.mean(), None, "give `length`"),
         (torch.lgamma, None, "prims::lgamma"),
-        (own_exp, None, "ulpgate_test::exp"),
         (lambda x: x / len(x), 128, "disagrees"),
         (lambda x: torch.stack([x, -x], -1).amax(-1), None, "a row out of single values"),
         (catches, None, "x.isnan"),

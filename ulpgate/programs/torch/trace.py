@@ -5,14 +5,10 @@ one term, and at each use its elements must stand where that term's do. A value 
 gives is an error only if the result needs it. Importing this imports PyTorch.
 """
 
-import inspect
-import linecache
 import math
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any, NoReturn
 
 import numpy as np
@@ -27,7 +23,15 @@ from ulpgate.approximations.language.graph import Graph, GraphBuilder, Node, Opt
 from ulpgate.approximations.language.parser import MAX_OPERATIONS, parse
 from ulpgate.approximations.language.rewrite import insert
 from ulpgate.approximations.numbers.formats import Array, find_format
-from ulpgate.candidates.pytorch_rules import (
+from ulpgate.cpu.environment import default_environment
+from ulpgate.programs.torch.operators import (
+    LONGEST_TEXT,
+    Source,
+    eager_mode,
+    is_random,
+    user_source,
+)
+from ulpgate.programs.torch.rules import (
     CONDITIONS,
     elementwise_formula,
     is_reduction,
@@ -35,14 +39,11 @@ from ulpgate.candidates.pytorch_rules import (
     reduction_formula,
     table_formula,
 )
-from ulpgate.cpu.environment import default_environment
 
 Tensor = Any
-Site = tuple[str, tuple[int, int] | None]  # an operation's text and position
 Arrange = Callable[[Array], Array]  # from a tensor's shape to a row for each input
 # These hand a tensor's values to code that no dispatcher sees.
 _EXITS = {"numpy", "tolist", "data_ptr", "untyped_storage", "storage", "__array__", "__dlpack__"}
-_LONGEST_TEXT = 200
 _MOVES = "takes a part of a row, moves its elements, or mixes inputs"
 
 
@@ -61,17 +62,16 @@ def trace(
     call: Callable[[Mapping[str, Tensor]], Any],
     inputs: Mapping[str, Tensor],
     lengths: Mapping[str, int],
+    shared: Collection[str] = (),
 ) -> Graph:
-    """Raises `FormulaError`, with the position in the user's source where there is one."""
-    recorder = _Recorder(inputs, lengths)
-    # A compiled function that meets a dispatch mode may fall back to eager mode for good.
-    is_compiling = "torch._dynamo" in sys.modules
+    """Raises `FormulaError`, with the position in the user's source where there is one.
+
+    A `shared` variable is one row for all inputs.
+    """
+    recorder = _Recorder(inputs, lengths, shared)
     try:
-        with (
-            torch.compiler.set_stance("force_eager") if is_compiling else nullcontext(),
-            _ExitGuard(recorder),
-            recorder,
-        ):
+        # A compiled function that meets a dispatch mode may fall back to eager mode for good.
+        with eager_mode(), _ExitGuard(recorder), recorder:
             result = call(inputs)
     except Exception as error:
         raise recorder.failure or FormulaError(
@@ -94,19 +94,20 @@ class _ExitGuard(TorchFunctionMode):  # type: ignore[misc]
 
 
 class _Recorder(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self, inputs: Mapping[str, Tensor], lengths: Mapping[str, int]) -> None:
+    def __init__(
+        self, inputs: Mapping[str, Tensor], lengths: Mapping[str, int], shared: Collection[str]
+    ) -> None:
         super().__init__()
         self.built, self.held = GraphBuilder(), dict[int, _Held]()
         self.failure: FormulaError | None = None
-        self.decomposing: list[Site] = []
+        self.decomposing: list[Source] = []
         self.conversions: dict[tuple[int, str], int] = {}
-        self.site: Site = "", None
-        first = next(iter(inputs.values()))
+        self.site: Source = "", None
+        first = next(tensor for name, tensor in inputs.items() if name not in shared)
         self.count, self.dtype = len(first), first.dtype
         for name, tensor in inputs.items():
-            self.keep(
-                tensor, self.built.add(Node("variable", (), name, name=name)), True, name in lengths
-            )
+            term = self.built.add(Node("variable", (), name, name=name))
+            self.keep(tensor, term, name not in shared, name in lengths)
         self.variables = len(inputs)
 
     @classmethod
@@ -137,7 +138,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def stop(self, name: str, cause: str) -> NoReturn:
         """For what may steer the function itself, whatever becomes of the value."""
-        text, position = _user_source(whole_line=True)
+        text, position = user_source(whole_line=True)
         self.failure = self.failure or FormulaError(f"`{text or name}` {cause}", position)
         raise self.failure
 
@@ -178,7 +179,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         arguments |= dict(zip(arguments, args, strict=False))
         arguments |= {key: value for key, value in kwargs.items() if key in arguments}
         self.site = self.site_of(name, list(arguments.values()))
-        if torch.Tag.nondeterministic_seeded in func.tags:
+        if is_random(func, arguments):
             self.stop(name, "draws random numbers; for dropout, call .eval() on the module")
         takes_shape_only = name.startswith("new_") or name.endswith("_like")
         varies = self.any_varies(arguments) and not takes_shape_only
@@ -381,38 +382,17 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             self.built.nodes[index] = replace(node, text=own, position=position)
         return term
 
-    def site_of(self, name: str, values: list[Any]) -> Site:
+    def site_of(self, name: str, values: list[Any]) -> Source:
         name = "to" if name in ("_to_copy", "convert_element_type") else name
         if self.decomposing:
             text, position = self.decomposing[0]
             return f"{name} in {text}", position
-        text, position = _user_source()
+        text, position = user_source()
         if not text:
             terms = [held.term for held in map(self.find, values) if held]
             texts = [self.built.nodes[term].text for term in terms if isinstance(term, int)]
             text = f"{name}({', '.join(one if len(one) < 20 else '...' for one in texts)})"
-        return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]} ...", position
-
-
-def _user_source(whole_line: bool = False) -> Site:
-    """The expression that is running in the innermost frame that is not PyTorch's or ours."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code is not trace.__code__:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "ulpgate"):
-            code = frame.f_code
-            first, last, start, end = next(islice(code.co_positions(), frame.f_lasti // 2, None))
-            lines = linecache.getlines(code.co_filename, frame.f_globals)[(first or 1) - 1 : last]
-            if not lines or start is None:
-                return "", (frame.f_lineno, 1)
-            if whole_line:
-                return lines[0].strip()[:_LONGEST_TEXT], (first or 1, 1)
-            # Columns count bytes.
-            parts = [line.encode() for line in lines]
-            parts[-1] = parts[-1][:end]
-            text = b"".join(parts)[start:].decode(errors="replace")
-            return " ".join(text.split()), (first or 1, start + 1)
-        frame = frame.f_back
-    return "", None
+        return text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]} ...", position
 
 
 def _is_integer(index: Tensor | None) -> bool:

@@ -23,7 +23,7 @@ import numpy as np
 
 from ulpgate.approximations.errors import FormulaError
 from ulpgate.approximations.numbers.formats import Array
-from ulpgate.candidates.c_declarations import RENAMED_MAIN, SOURCE_NAME, Function, find_function
+from ulpgate.programs.c.declarations import RENAMED_MAIN, SOURCE_NAME, Function, find_function
 
 CALL_SECONDS = 3  # after which one call counts as endless
 COMPILE_SECONDS = 120
@@ -119,10 +119,10 @@ int main(int count, char **arguments) {
 class StoppedError(Exception):
     """The function did not come back from call number `call`."""
 
-    def __init__(self, what: str, call: int, may_be_misuse: bool = False) -> None:
+    def __init__(self, what: str, call: int, is_assertion: bool = False) -> None:
         super().__init__(what)
         self.call = call
-        self.may_be_misuse = may_be_misuse  # as code ends that is given an n it was not made for
+        self.is_assertion = is_assertion
 
 
 class CProgram:
@@ -140,7 +140,7 @@ class CProgram:
         unfused = [] if {"-ffast-math", "-Ofast"} & set(flags) else ["-ffp-contract=off"]
         self._flags = ["-O2", "-march=native", *unfused, *flags]
         self._folder = Path(tempfile.mkdtemp(prefix="ulpgate-"))
-        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        self.close = weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         self._idle: list[_Process] = []
         headers = " ".join(names for names, sign in _HEADERS.items() if re.search(sign, code))
         # The usual headers may declare a name that the source has its own use for, and C++ may
@@ -155,6 +155,7 @@ class CProgram:
             except FormulaError as error:
                 errors.append(error)
         else:
+            self.close()
             raise errors[0]
         sizes = self._run([str(self._folder / "program")], "").split()
         self.sizes = dict(zip(self.function.slots[::-1], map(int, sizes[::-1]), strict=False))

@@ -1,0 +1,14 @@
+"""The one frame from which users' functions are called, so that their own frames can be found."""
+
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+
+def call(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    return function(*args, **keywords)
+
+
+def described(error: BaseException) -> str:
+    """An exception's type and message, on one short line."""
+    return " ".join(traceback.format_exception_only(error)[0].split())[:500]

@@ -19,8 +19,8 @@ test: $(VENV)/.installed-dev
 
 # The tests that lean most on other libraries, with each at the lowest version that we declare.
 test-lowest: $(LOWEST)/.installed
-	$(LOWEST)/bin/pytest -n auto --dist loadfile -m 'not gpu' -W ignore::DeprecationWarning \
-		$(LOWEST_TESTS)
+	$(LOWEST)/bin/pytest -n auto --dist loadfile -m 'not gpu' $(LOWEST_TESTS) \
+		-W ignore::DeprecationWarning -W ignore::PendingDeprecationWarning
 
 # With Docker where an engine answers, else with buildah and debootstrap, as root.
 test-image: $(VENV)/.installed-dev

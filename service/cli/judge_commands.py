@@ -2,22 +2,26 @@
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
 from ulpgate.render.document import Heading, Items
 from ulpgate.render.reports import full_document, short_document
+from ulpgate.schema.comparison import ComparisonReport
 from ulpgate.schema.errors import RequestError
-from ulpgate.schema.report import Report
+from ulpgate.schema.report import Envelope, Report
 from ulpgate.service.cli import terminal
 from ulpgate.service.cli.exits import FAILED, VERDICT_CODES
 from ulpgate.service.cli.flags import AsJson, Catalogue, Scheduler, Server, Token, Verbose
 from ulpgate.service.cli.request_flags import with_request_flags
 from ulpgate.service.errors import explain
+
+_Report = TypeVar("_Report", bound=Envelope)
 
 
 @with_request_flags
@@ -122,15 +126,27 @@ def check(
     empty_file("--markdown", markdown)
     failures: list[str] = []
 
-    def judged(given: dict[str, Any]) -> Report:
+    def finished(work: Callable[[], _Report], kind: type[_Report]) -> _Report:
         """Work that fails is one check's error, so that the others' outcomes are not lost."""
         try:
-            return running.run(given, catalogue, scheduler, server, token)
+            with running.users_output_aside():
+                return work()
         except RequestError:
             raise
         except (Exception, SystemExit) as error:
             failures.append(explain(error))
-            return Report(id="", status="failed", progress=0, request={}, error=failures[-1])
+            return kind(id="", status="failed", progress=0, request={}, error=failures[-1])
+
+    def judged(given: dict[str, Any]) -> Report:
+        return finished(partial(running.run, given, catalogue, scheduler, server, token), Report)
+
+    def compared(programs: dict[str, str], options: dict[str, Any]) -> ComparisonReport:
+        from ulpgate.service.jobs.comparisons import compare
+
+        with running.progress_bar() as progress:
+            return finished(
+                partial(compare, programs, options, progress, scheduler), ComparisonReport
+            )
 
     def show(one: CheckOutcome) -> None:
         terminal.print_finding(one.passed, one.name, one.headline)
@@ -138,7 +154,7 @@ def check(
         sys.stdout.flush()
 
     overrides = {"fail_on": ",".join(fail_on)} if fail_on else {}
-    outcome = run_suite(suite, judged, overrides, is_local=not server, on_check=show)
+    outcome = run_suite(suite, judged, compared, overrides, is_local=not server, on_check=show)
     if junit:
         junit.write_text(outcome.junit_xml(), encoding="utf-8")
     if markdown:

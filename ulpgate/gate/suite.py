@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from ulpgate.approximations.errors import suggestion
+from ulpgate.gate.comparison import Comparer, run_comparison
 from ulpgate.gate.expectation import Expectation
 from ulpgate.gate.outcome import CheckOutcome, SuiteOutcome
 from ulpgate.io.files import read_toml
 from ulpgate.io.requests import load_request
 from ulpgate.reference.record import AuditError
 from ulpgate.render.document import one_line
+from ulpgate.schema.comparison import CompareOptions
 from ulpgate.schema.errors import RequestError
 from ulpgate.schema.report import Report
 from ulpgate.schema.request import Request
@@ -26,6 +28,7 @@ _KEYS = (*Request.model_fields, *Expectation.model_fields, "name", "file", "tens
 def run_suite(
     path: Path,
     run: Evaluator,
+    compare: Comparer | None = None,
     overrides: dict[str, Any] | None = None,
     is_local: bool = True,
     on_check: Callable[[CheckOutcome], None] = lambda check: None,
@@ -33,7 +36,7 @@ def run_suite(
     """A file that is no suite raises `RequestError`; a bad check is an error among the rest.
 
     `run` takes a request's fields, with tensors as arrays in `points`. `overrides` replace those
-    of the suite's defaults.
+    of the suite's defaults. Without `compare`, a comparison is refused.
     """
     defaults, tables = _read_suite(path)
     defaults |= overrides or {}
@@ -45,11 +48,18 @@ def run_suite(
         name += f" ({seen[name]})" if seen[name] > 1 else ""
         started = time.perf_counter()
         try:
-            _check_keys(defaults | table)
-            fields = load_request(table, defaults, path.parent, is_local)
-            fields.pop("name", None)
-            expectation, request = Expectation.split(fields)
-            outcome = expectation.assess(run(request))
+            _check_keys(defaults, (*_KEYS, *CompareOptions.model_fields))
+            if "compare" not in table:
+                _check_keys(table, (*_KEYS, "compare"))
+                shared = {key: value for key, value in defaults.items() if key in _KEYS}
+                fields = load_request(table, shared, path.parent, is_local)
+                fields.pop("name", None)
+                expectation, request = Expectation.split(fields)
+                outcome = expectation.assess(run(request))
+            elif compare and is_local:
+                outcome = run_comparison(table, defaults, path.parent, compare)
+            else:
+                raise RequestError("compare", "Python files run only here; leave out --server")
         except (RequestError, AuditError) as error:
             first, *rest = str(error).splitlines()
             outcome = CheckOutcome("error", first, [*rest])
@@ -76,14 +86,15 @@ def _read_suite(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
 
 
 def _default_name(table: dict[str, Any]) -> str | None:
+    table = inner if isinstance(inner := table.get("compare"), dict) else table
     subjects = [table.get(key) for key in ("approximation", "file", "candidate")]
     if isinstance(side := subjects[-1], dict):
         subjects += [side.get("file"), side.get("formula")]
     return next((one_line(text)[:80] for text in subjects if isinstance(text, str)), None)
 
 
-def _check_keys(fields: dict[str, Any]) -> None:
+def _check_keys(fields: dict[str, Any], known: tuple[str, ...]) -> None:
     for key in fields:
-        if key not in _KEYS:
+        if key not in known:
             meant = {"verdict": "expect", "severity": "fail_on"}.get(key, key)
-            raise RequestError(key[:100], f"unknown field{suggestion(meant, _KEYS)}")
+            raise RequestError(key[:100], f"unknown field{suggestion(meant, known)}")

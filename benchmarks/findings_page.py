@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from pydantic import BaseModel
@@ -19,6 +19,7 @@ LIBRARIES = {
     "cuda": {"library": "cuda"},
     "fast_math": {"library": "cuda", "fast_math": True},
 }
+_WHAT_IF = "\N{DAGGER}"
 _GRADES = (*SEVERITIES_WORST_FIRST, *VERDICTS_WORST_FIRST[1:])
 
 
@@ -40,6 +41,7 @@ class Run(BaseModel):
 
 
 Runs = dict[Job, Run]
+Rows = dict[tuple[str, ...], list[Result | None]]  # labels, and the results beside them
 
 # Why an entry fails in a format that its project uses, from reading its source.
 # fmt: off
@@ -98,8 +100,9 @@ def rank(result: Result) -> int:
 
 def _verdict(result: Result) -> str:
     verdict = f"**{result.severity}**" if result.severity else result.verdict
+    at_worst = f", {result.severity_at_worst} at worst" if result.severity_at_worst else ""
     undecided = f", {result.undecided:,} undecided" if result.undecided else ""
-    return f"{verdict}{undecided}{' *(what-if)*' if result.what_if else ''}"
+    return f"{verdict}{at_worst}{undecided}{_WHAT_IF if result.what_if else ''}"
 
 
 def _worst(result: Result) -> str:
@@ -110,23 +113,16 @@ def _worst(result: Result) -> str:
         "overflow": measures.overflow,
         "missed overflow": measures.missed_overflow,
     }
-    size = f"{'' if result.exhaustive else '≥ '}{ulps:{',.0f' if 100 <= ulps < 1e6 else '.3g'}} ULP"
+    size = f"{'' if result.exhaustive else '≥'}{ulps:{',.0f' if 100 <= ulps < 1e6 else '.3g'}}"
     return ", ".join([size, *(name for name, count in faults.items() if count)])
 
 
-def _first_failure(result: Result) -> str:
-    if result.first_failure:
-        return at_inputs(result.first_failure, FORMATS[result.dtype])
-    failing = [family for family in result.families if family.failing]
-    if not failing:
-        return ""
-    first = failing[0]
-    onset = "" if first.onset is None else f" at {first.parameter} {first.onset:,.5g}"
-    return f"{len(failing)} of {len(result.families)}, such as {first.name}{onset}"
-
-
-def _cells(result: Result) -> list[str]:
-    return [_verdict(result), _worst(result), _first_failure(result)]
+def _cell(result: Result | None, with_failure: bool = False) -> str:
+    if not result:
+        return "not run"
+    is_shown = with_failure and result.severity and result.first_failure
+    failure = at_inputs(result.first_failure, FORMATS[result.dtype]) if is_shown else ""
+    return "<br>".join(filter(None, [_verdict(result), _worst(result), failure]))
 
 
 def _length(result: Result) -> str:
@@ -135,35 +131,49 @@ def _length(result: Result) -> str:
     return f"{result.length:,}"
 
 
-def _grid(header: Iterable[str], rows: dict[tuple[str, ...], list[Run | None]]) -> str:
-    """A row's runs side by side. Rows go by what upstream reaches, then by their what-ifs."""
+def _grid(header: Iterable[str], rows: Rows, with_failures: bool = False) -> str:
+    """Rows go by what upstream reaches, then by their what-ifs."""
 
     def order(labels: tuple[str, ...]) -> list[int]:
-        results = [run.results[0] for run in rows[labels] if run]
+        results = [result for result in rows[labels] if result]
         groups = [result for result in results if not result.what_if], results
         return [min(map(rank, group), default=len(_GRADES)) for group in groups]
 
-    def cell(run: Run | None) -> str:
-        return "<br>".join(filter(None, _cells(run.results[0]))) if run else "not run"
+    cells = {labels: [_cell(one, with_failures) for one in row] for labels, row in rows.items()}
+    return table(header, ([*labels, *cells[labels]] for labels in sorted(rows, key=order)))
 
-    return table(
-        header, ([*labels, *map(cell, rows[labels])] for labels in sorted(rows, key=order))
+
+def _is_clean(result: Result | None) -> bool:
+    return bool(result and result.verdict in ("safe", "likely_safe"))
+
+
+def _pointwise(rows: Rows) -> str:
+    """Entries with no violation in any format are only named."""
+    clean = {labels: row for labels, row in rows.items() if all(map(_is_clean, row))}
+    text = _grid(["Entry", *FLOATS], {x: rows[x] for x in rows if x not in clean}, True)
+    if not clean:
+        return text
+    worst = max(result.candidate.max_ulp for row in clean.values() for result in row)
+    names = ", ".join(name for (name,) in clean)
+    return (
+        f"{text}\n\nNo violation was found in these, and no error above {worst:.3g} ULP: {names}."
     )
 
 
-def _listing(results: list[Result], shape: str, first: str) -> str:
-    rows = (
-        [f"`{x.approximation}`", x.dtype, _length(x) if x.length else x.output_dtype, *_cells(x)]
-        for x in sorted(results, key=lambda result: (result.what_if, rank(result)))
-    )
-    return table(["Entry", "Format", shape, "Verdict", "Worst error", first], rows)
+def _by_entry(results: list[Result], heading: str, label: Callable[[Result], str]) -> str:
+    """A row for each entry and label, with its formats side by side."""
+    rows: dict[tuple[str, str], list[str]] = {}
+    for result in sorted(results, key=lambda result: (result.what_if, rank(result))):
+        cell = f"{result.dtype} {_verdict(result)} ({_worst(result)})"
+        rows.setdefault((f"`{result.approximation}`", label(result)), []).append(cell)
+    return table(["Entry", heading, "Formats"], ([*x, "<br>".join(rows[x])] for x in rows))
 
 
-def _defect(result: Result, entry: Entry, others: list[Result]) -> str:
+def _defect(result: Result, entry: Entry) -> str:
     """The first witness is one of the worst severity."""
     witness, output = result.witnesses[0], FORMATS[result.output_dtype]
     place = (
-        f"On {witness.description}"
+        f"On {witness.description.partition(' (')[0]}"
         if result.length
         else f"At {at_inputs(witness.inputs, FORMATS[result.dtype])}"
     )
@@ -173,13 +183,11 @@ def _defect(result: Result, entry: Entry, others: list[Result]) -> str:
     exact = "" if witness.reference == "nan" else f" for an exact {few_digits(witness.reference)}"
     noun = f"outputs at length {_length(result)}" if result.length else "inputs"
     scope = f"{result.inputs:,} {'' if result.exhaustive else 'searched '}{noun}"
-    worst_in = {other.dtype: other.severity for other in reversed(others)}
     sentences = [
         f"**`{entry.id}`, {result.dtype}.**",
         _MECHANISMS.get(entry.id, ""),
         f"{place} it gives {short(witness.candidate, output)}{beside}{exact}.",
         f"It regresses on {result.regressions:,} of {scope}.",
-        *(f"In {name} it is {grade}." for name, grade in worst_in.items() if name != result.dtype),
         entry.note,
     ]
     return f"- {' '.join(filter(None, sentences))}"
@@ -193,8 +201,8 @@ def _defects(entries: dict[str, Entry], results: list[Result]) -> str:
     for result in unsafe:
         by_entry.setdefault(result.approximation, []).append(result)
     blocks: dict[str, list[str]] = {}
-    for name, (worst, *others) in by_entry.items():
-        blocks.setdefault(worst.severity, []).append(_defect(worst, entries[name], others))
+    for name, (worst, *_) in by_entry.items():
+        blocks.setdefault(worst.severity, []).append(_defect(worst, entries[name]))
     return "\n\n".join(f"### {key.title()}\n\n" + "\n".join(x) for key, x in blocks.items())
 
 
@@ -207,37 +215,44 @@ def _counts(results: list[Result]) -> str:
 
 
 def sections(entries: dict[str, Entry], jobs: list[Job], runs: Runs) -> dict[str, str]:
+    def first(job: Job) -> Result | None:
+        return runs[job].results[0] if job in runs else None
+
     results = [x for job, run in runs.items() if job.library == "ideal" for x in run.results]
-    pointwise = {
-        (f"`{name}`",): [runs.get(Job(name, dtype, "ideal")) for dtype in FLOATS]
+    pointwise: Rows = {
+        (f"`{name}`",): [first(Job(name, dtype, "ideal")) for dtype in FLOATS]
         for name, entry in entries.items()
         if not entry.request.length and not entry.request.output_dtype
     }
-    simulated = {
-        (f"`{job.entry}`", job.dtype): [runs.get(job._replace(library=x)) for x in LIBRARIES]
+    simulated: Rows = {
+        (f"`{job.entry}`", job.dtype): [first(job._replace(library=x)) for x in LIBRARIES]
         for job in jobs
         if job.library != "ideal"
+    }
+    changed = {
+        labels: row[1:]
+        for labels, row in simulated.items()
+        if not all(row) or len({_verdict(result) for result in row}) > 1
     }
     conversions = [x for x in results if entries[x.approximation].request.output_dtype]
     return {
         "What upstream should hear": _defects(entries, results) or "Nothing that was run.",
         "Counts": _counts(results),
         "Pointwise entries": (
-            "A cell has the verdict, the worst finite error with any NaN or overflow, and the\n"
-            "failing input nearest zero. `≥` marks a search, whose worst error and severity are\n"
-            f"lower bounds.\n\n{_grid(['Entry', *FLOATS], pointwise)}"
+            "A cell has the verdict, the worst finite error in ULP with any NaN or overflow, and\n"
+            "the regression nearest zero. `≥` marks a search, whose worst error and severity are\n"
+            f"lower bounds.\n\n{_pointwise(pointwise)}"
         ),
-        "Conversions": _listing(conversions, "To", "First failing input"),
+        "Conversions": _by_entry(conversions, "To", lambda result: result.output_dtype),
         "Rows": (
             "Rows are searched by family. A full report has the onset of each one that fails.\n\n"
-            + _listing([x for x in results if x.length], "Length", "Failing families")
+            + _by_entry([x for x in results if x.length], "Length", _length)
         ),
         "With CUDA's library": (
-            "The entries that call a library function, with candidate and baseline compiled by\n"
-            'NVRTC and their PTX simulated on the CPU (`"library": "cuda"`); no GPU ran them.\n'
-            "`fast_math` takes the intrinsics, such as `__expf`. MIGraphX runs on AMD's library,\n"
-            "so its rows say only how the same rewrite would fare on CUDA. PTX leaves the last\n"
-            "bits of approximate instructions open: `inconclusive` means that they decide.\n\n"
-            + _grid(["Entry", "Format", "Ideal", "CUDA", "CUDA, `fast_math`"], simulated)
+            f"{len(simulated)} entries call a library function. Their two sides were compiled by\n"
+            "NVRTC and their PTX simulated on the CPU; no GPU ran them. `fast_math` takes the\n"
+            "intrinsics, such as `__expf`. `inconclusive` means that the last bits of approximate\n"
+            "instructions, which PTX leaves open, decide. Entries not listed keep their grade.\n\n"
+            + _grid(["Entry", "Format", "CUDA", "CUDA, `fast_math`"], changed)
         ),
     }

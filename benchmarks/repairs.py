@@ -32,25 +32,18 @@ def _unsafe(
     return dict(sorted(results.items(), key=lambda item: rank(item[1])))
 
 
-def _row(name: str, result: Result) -> list[str]:
-    if not result.repairs:
-        outcome = " ".join(one.text for one in result.statements if one.kind == "repair")
-        return [name, result.severity, outcome.partition(" The baseline itself")[0], "", ""]
-    best = result.repairs[0]
-    return [name, result.severity, best.description, best.verdict, f"{best.cost:g}"]
-
-
 def markdown(dtype: str, samples: int | None) -> str:
     cases = make_plan(read_request({"approximation": "*", "dtype": dtype})).cases
     names = [case.entry.id for case in cases if len(case.variables) == 1 and not case.lengths]
-    scalars = _unsafe({f"`{name}`": {"approximation": name} for name in names}, dtype, samples)
-    repaired = sum(bool(result.repairs) for result in scalars.values())
-    rows = [_row(*found) for found in (scalars | _unsafe(_ROWS, dtype, samples)).items()]
+    results = _unsafe({f"`{x}`": {"approximation": x} for x in names} | _ROWS, dtype, samples)
+    best = {name: result.repairs[0] for name, result in results.items() if result.repairs}
+    rows = [[name, repair.description, f"{repair.cost:g}"] for name, repair in best.items()]
     scope = f", on {samples:,} searched inputs" if samples else ""
+    rest = ", ".join(name for name in results if name not in best)
     return (
-        f"In {dtype}, {repaired} of the {len(scalars)} unsafe one-variable entries get a repair"
-        f"{scope}. The last rows are reductions.\n\n"
-        + table(["Rewrite", "Severity", "Best repair", "Verdict", "Cost"], rows)
+        f"In {dtype}{scope}, {len(best)} of {len(results)} get a repair that leaves no regression."
+        + (f" These get none: {rest}." if rest else "")
+        + f"\n\n{table(['Rewrite', 'Best repair', 'Cost'], rows)}"
     )
 
 
@@ -58,7 +51,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, help="fp32 inputs to search; by default all")
     tables = [markdown("fp16", None), markdown("fp32", parser.parse_args().samples)]
-    introduction = "What [`repair`](repairs.md) finds (`python -m benchmarks.repairs`)."
+    introduction = (
+        "What [`repair`](repairs.md) finds for the unsafe entries of one variable, and for three "
+        "reductions (`python -m benchmarks.repairs`)."
+    )
     write_section("Repairs", "\n\n".join([introduction, *tables]))
 
 

@@ -140,6 +140,10 @@ def compiled(rewrite: Rewrite) -> Callable[..., Any]:
     return torch.compile(rewrite.applying(rewrite.operator), dynamic=True, fullgraph=True)
 
 
+def _name(rewrite: Rewrite) -> str:
+    return f"`{rewrite.operator._opname}`"
+
+
 def _verdict(result: ulpgate.Result) -> str:
     return f"{result.verdict}, {result.severity}" if result.severity else result.verdict
 
@@ -188,7 +192,6 @@ def _cells(rewrite: Rewrite, result: ulpgate.Result) -> list[str]:
         rewrite.call,
         result.dtype,
         _verdict(result),
-        f"{result.differences:,} of {result.inputs:,}",
         f"{result.candidate.max_ulp:,.4g}",
         f"{result.baseline.max_ulp:,.4g}",
     ]
@@ -205,17 +208,18 @@ def markdown_section(chosen: Iterable[Rewrite], compile: Callable[..., Any] = co
             skipped.append(f"`{rewrite.operator}`".replace("aten.", "").replace(".default", ""))
     results.sort(key=lambda pair: (_SEVERITIES.index(pair[1].severity), pair[0].call))
     unlike = [pair for pair in results if not _is_alike(pair[1])]
-    listed = {rewrite.call for rewrite, _ in unlike}
-    alike = dict.fromkeys(rewrite.call for rewrite, _ in results if rewrite.call not in listed)
+    listed = {_name(rewrite) for rewrite, _ in unlike}
+    alike = dict.fromkeys(_name(rewrite) for rewrite, _ in results if _name(rewrite) not in listed)
     doubtful = [
         (rewrite, result, judged(rewrite, result.dtype, compile(rewrite)))
         for rewrite, result in unlike
         if _is_doubtful(result)
     ]
+    harmless = dict.fromkeys(_name(one) for one, result in unlike if not _is_doubtful(result))
     unsafe = sum(result.verdict == "unsafe" for _, result in results)
     remaining = [fused.severity for _, _, fused in doubtful if fused.severity]
     worst = f", at worst `{min(remaining, key=_SEVERITIES.index)}`" if remaining else ""
-    heads = "Operator | Format | Verdict | Results that differ | Max ULP | Operator's max ULP"
+    heads = "Operator | Format | Verdict | Max ULP | Operator's max ULP"
     paragraphs = [
         f"Of {len(results)} results, {unsafe} are `unsafe` under `strict` when each 16-bit step "
         "rounds, as in eager mode. Inductor fuses the steps and can keep them in fp32: under "
@@ -229,7 +233,6 @@ def markdown_section(chosen: Iterable[Rewrite], compile: Callable[..., Any] = co
         f"{SAMPLES['rows']} of length {LENGTH}. All ran on the CPU, with PyTorch "
         f"{torch.__version__} ({torch.backends.cpu.get_cpu_capability()}), by "
         "`python -m benchmarks.torch_decompositions`.",
-        "### Unsafe, or different at an infinity or NaN",
         _table(
             f"{heads} | Example | Under `torch.compile`",
             (
@@ -237,8 +240,7 @@ def markdown_section(chosen: Iterable[Rewrite], compile: Callable[..., Any] = co
                 for rewrite, result, fused in doubtful
             ),
         ),
-        "### Different, but not unsafe",
-        _table(heads, (_cells(*pair) for pair in unlike if not _is_doubtful(pair[1]))),
+        f"Other bits, but no regression: {', '.join(harmless) or 'none'}.",
         f"The same bits in both formats: {', '.join(alike) or 'none'}.",
         "Not judged, because they take or give no 16-bit floats, need arguments that the script "
         "does not make, or are decomposed only for other types: "

@@ -18,9 +18,9 @@ def test_runs_add_up_across_commands_and_the_rest_is_marked(tmp_path, monkeypatc
     run(tmp_path, "megengine.round", "--dtype", "fp16")
     page = run(tmp_path, "migraphx.gelu_erf", "--dtype", "half")
     # 0.5 - 2^-12 and its negative round up to a whole once the half is added.
-    assert "**critical** *(what-if)*" in row(page, "megengine.round")
+    assert "**critical**\N{DAGGER}" in row(page, "megengine.round")
     assert "0.4998 | not run | not run |" in row(page, "megengine.round")
-    assert "| no_worse<br>1,906 ULP" in row(page, "migraphx.gelu_erf")
+    assert "| no_worse<br>1,906" in row(page, "migraphx.gelu_erf")
     assert "megengine.round" not in page.partition("## Counts")[0]  # a what-if is no defect
 
     monkeypatch.setattr(ulpgate, "evaluate", None)

@@ -16,4 +16,4 @@ def test_a_wrong_decomposition_is_listed_and_a_right_one_is_not():
         compile=lambda rewrite: rewrite.applying(rewrite.operator),  # a real one takes too long
     )
     assert "| `frac(x)` | fp16 | unsafe, critical |" in section
-    assert "The same bits in both formats: `hardtanh(x, -1, 1)`." in section
+    assert "The same bits in both formats: `hardtanh`." in section

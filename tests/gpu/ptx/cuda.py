@@ -18,7 +18,8 @@ class Cuda:
 
     def __init__(self, body, broken=False, head="", parameters=PARAMETERS, arch=90):
         start = "int t = threadIdx.x, b = blockIdx.x, i = b * blockDim.x + t;"
-        self.source = f'{head}\n#line 1 "k.cu"\nextern "C" __global__ void k({parameters}) {{ {start}\n{body}\n}}'
+        kernel = f'extern "C" __global__ void k({parameters}) {{ {start}\n{body}\n}}'
+        self.source = f'{head}\n#line 1 "k.cu"\n{kernel}'
         self.lines = ["", "", *body.split("\n")]
         options = ("--std=c++17", "-lineinfo", f"-DBROKEN={int(broken)}")
         self.ptx = compile_apart(self.source, f"compute_{arch}", options, "").ptx

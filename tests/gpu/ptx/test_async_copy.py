@@ -1,4 +1,5 @@
 """Asynchronous copies give their data once waited for, and a fault with both lines before."""
+# ruff: noqa: E501
 
 import numpy as np
 import pytest

@@ -1,4 +1,5 @@
 """Races and undefined values: each broken kernel is a fault with its lines, and its twin is right."""
+# ruff: noqa: E501
 
 from typing import NamedTuple
 

@@ -5,7 +5,6 @@ a gigabyte. No call of one is simulated, so it is enough to declare the names th
 """
 
 import re
-from pathlib import Path
 
 from ulpgate.programs.scanner import without_comments
 
@@ -17,38 +16,33 @@ LIBRARIES = {
 }
 _USED_BY_PYTORCH = """cublasHandle_t cublasLtHandle_t cusparseHandle_t cusolverDnHandle_t
     CUBLAS_STATUS_SUCCESS CUDNN_STATUS_SUCCESS CUSPARSE_STATUS_SUCCESS CUSOLVER_STATUS_SUCCESS"""
-_OWN_NAME = re.compile(r"(?:#\s*define|\bvoid|\bconst\s+\w+_t)\s+(\w+)")
+_INCLUDED = "stdint stdio cuComplex cuda_fp16 cuda_bf16"  # files rely on the real ones for these
+_PROFILER = 'extern "C" cudaError_t cudaProfilerStart(), cudaProfilerStop();'
+_OWN_NAME = re.compile(r"\b(?:void|const\s+\w+_t)\s+(\w+)")
 
 
-def write_declarations(folder: Path, source: str) -> None:
+def declarations(source: str) -> dict[str, str]:
+    """The text of each header."""
     code = f"{_USED_BY_PYTORCH} {without_comments(source)}"
-    own = set(_OWN_NAME.findall(code))
+    own, texts = set(_OWN_NAME.findall(code)), {"cuda_profiler_api.h": _PROFILER}
     for prefix, (_, headers) in LIBRARIES.items():
-        status = f"{prefix}Status_t"
-        types, constants, functions = (
-            dict.fromkeys(re.findall(pattern, f"{code} {status}"))
-            for pattern in (
-                rf"\b{prefix}[A-Z]\w*_t\b",
-                rf"\b{prefix.upper()}_\w+",
-                rf"\b({prefix}[A-Z]\w*(?<!_t))\s*\(",
-            )
+        pattern = rf"\b(?:{prefix}[A-Z]\w*(?:_t\b|(?=\s*\())|{prefix.upper()}(?:LT)?_\w+)"
+        names = dict.fromkeys([f"{prefix}Status_t", *re.findall(pattern, code)])
+        lines = [f"#include <{name}.h>" for name in _INCLUDED.split()]
+        for number, name in enumerate(names):
+            if name not in own:
+                lines += [f"#ifndef {name}", _declaration(name, prefix, number), "#endif"]
+        text = "\n".join(
+            [f"#ifndef ulpgate_{prefix}", f"#define ulpgate_{prefix}", *lines, "#endif"]
         )
-        lines = [
-            f"#ifndef ulpgate_{prefix}\n#define ulpgate_{prefix}",
-            *(f"#include <{name}.h>" for name in ("cuComplex", "cuda_fp16", "cuda_bf16")),
-            *(f"typedef {_definition(name)} {name};" for name in types),
-            f"enum {{ {', '.join(name for name in constants if name not in own)} }};",
-            *(
-                f'extern "C" {"const char*" if name.endswith("String") else status} {name}(...);'
-                for name in functions
-                if name not in own
-            ),
-            "#endif\n",
-        ]
-        for header in headers.split():
-            (folder / header).write_text("\n".join(lines))
+        texts |= dict.fromkeys(headers.split(), text)
+    return texts
 
 
-def _definition(type: str) -> str:
-    is_handle = re.search("Handle|Desc|Layout|Preference", type)
-    return f"struct {type}_opaque*" if is_handle else "int"
+def _declaration(name: str, prefix: str, number: int) -> str:
+    if name.startswith(prefix.upper()):
+        return f"constexpr int {name} = {0 if name.endswith('SUCCESS') else number};"
+    if name.endswith("_t"):
+        is_handle = re.search("Handle|Desc|Layout|Preference", name)
+        return f"typedef {f'struct {name}_opaque*' if is_handle else 'int'} {name};"
+    return f'extern "C" {"const char*" if name.endswith("String") else "int"} {name}(...);'

@@ -19,13 +19,13 @@ from pathlib import Path
 from ulpgate.cpu.cache import cached
 from ulpgate.gpu.compiler import MissingError, run_compiler
 from ulpgate.io.includes import included_files
-from ulpgate.programs.cuda import libraries
+from ulpgate.programs.cuda.libraries import declarations
 from ulpgate.schema.errors import RequestError
 
 COMPILE_SECONDS = 600  # PyTorch's headers alone take about a minute
 GENERATED = "generated.cu"
 # The name of a temporary folder is no part of what was compiled in it.
-_TEMPORARY = re.compile(r"/[^\s\"']*/ulpgate-sources-\w+")
+_TEMPORARY = re.compile(r"/[^\n\"']*/ulpgate-sources-\w+")
 _PYTORCH_HEADER = re.compile(r'#\s*include\s*[<"]((torch|ATen|c10|pybind11)/|Python\.h)')
 _TARGET_FLAG = re.compile(r"-arch|-code|-gencode|--gpu-(architecture|code)|--generate-code")
 _ENVIRONMENT = re.compile(r"NVCC_\w+|CPATH|CPLUS_INCLUDE_PATH")
@@ -167,14 +167,14 @@ class Unit:
         text = f'{before}#include "{self.path}"\n{after}\n'
         settings = sorted(item for item in os.environ.items() if _ENVIRONMENT.fullmatch(item[0]))
         versions = [version_of(compiler) for compiler in (command[0], host_compiler())]
-        key = _TEMPORARY.sub("", repr([command, text, list(self.files), settings, versions]))
-        key += repr([*self.files.values(), Path(libraries.__file__).read_text("utf-8")])
-        return _kept(key, partial(self._compile, command, text), self._temporary)
+        written = {GENERATED: text, **declarations("\n".join(self.files.values()))}
+        key = _TEMPORARY.sub("", repr([command, written, self.files, settings, versions]))
+        return _kept(key, partial(self._compile, command, written), self._temporary)
 
-    def _compile(self, command: list[str], text: str) -> tuple[bytes, list[str]]:
+    def _compile(self, command: list[str], written: dict[str, str]) -> tuple[bytes, list[str]]:
         with temporary_folder() as folder:
-            (folder / GENERATED).write_text(text, "utf-8")
-            libraries.write_declarations(folder, "\n".join(self.files.values()))
+            for name, text in written.items():
+                (folder / name).write_text(text, "utf-8")
             command = [*command, GENERATED, "-o", "output", "-MD", "-MF", "read"]
             code, log = run_compiler(command, folder, COMPILE_SECONDS)
             if self.confined_to:

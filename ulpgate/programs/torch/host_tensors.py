@@ -13,6 +13,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from ulpgate.programs.device import current_device
 from ulpgate.programs.patches import Patches, instead
@@ -24,13 +25,14 @@ from ulpgate.programs.torch.cuda_queries import (
 )
 from ulpgate.programs.torch.native_calls import NATIVE_DERIVATIVES, call_native, native_operators
 from ulpgate.programs.torch.places import mark as mark
-from ulpgate.programs.torch.places import mark_new, place_among, place_of, storage_of
+from ulpgate.programs.torch.places import mark_new, place_among, place_of, storage_of, tensors_in
 
 Tensor = torch.Tensor
 _UNINITIALIZED = {
     torch.empty, torch.empty_like, torch.empty_strided, torch.empty_permuted, Tensor.new_empty,
     Tensor.new_empty_strided,
 }  # fmt: skip
+_LAYER_NORMS = {torch.layer_norm, torch.nn.functional.layer_norm}
 _MOVES = {Tensor.cuda: "cuda", Tensor.cpu: "cpu"}
 _KERNELS_FOR_CUDA = ("CUDA", "CompositeExplicitAutograd")
 
@@ -57,6 +59,8 @@ class _HostTensors(TorchFunctionMode):  # type: ignore[misc]
             result = function(*args, **keywords)
         elif function in _MOVES or function is Tensor.to:
             return _moved(function, args, keywords)
+        elif function in _LAYER_NORMS:
+            return _placed(partial(_in_single_precision, function), args, keywords)
         else:
             result = _placed(function, args, keywords)
         if (
@@ -66,6 +70,16 @@ class _HostTensors(TorchFunctionMode):  # type: ignore[misc]
         ):
             ctypes.memset(storage.data_ptr(), current_device().filler, storage.nbytes())
         return result
+
+
+def _in_single_precision(function: Any, *args: Any, **keywords: Any) -> Any:
+    """The CPU's kernel sums a weight's gradient in 16 bits, and CUDA's in 32."""
+    first, *weights = tensors_in((*args, *keywords.values()))
+    is_narrow = first.element_size() == 2 and all(one.dtype == first.dtype for one in weights)
+    if not (is_narrow and torch.is_grad_enabled() and any(one.requires_grad for one in weights)):
+        return function(*args, **keywords)
+    args, keywords = tree_map_only(Tensor, Tensor.float, (args, keywords))
+    return function(*args, **keywords).to(first.dtype)
 
 
 def _moved(function: Any, args: Any, keywords: dict[str, Any]) -> Any:

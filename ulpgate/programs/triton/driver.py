@@ -1,11 +1,14 @@
 """A driver for Triton whose device is the simulator, so that Triton launches as it really does."""
 
 import hashlib
+import inspect
+import math
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,6 +16,7 @@ import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import driver as nvidia_driver
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler import ASTSource
 from triton.runtime import Autotuner, _allocation
@@ -25,14 +29,17 @@ from ulpgate.gpu.ptx.kernel import (
     Call,
     Kernel,
     Pointer,
+    Struct,
     UnsupportedError,
 )
 from ulpgate.gpu.ptx.linker import link
 from ulpgate.gpu.ptx.parser import parse
 from ulpgate.gpu.ptx.simulator import Outcome
+from ulpgate.gpu.ptx.tensor_maps import tensor_map
 from ulpgate.programs.device import SimulatedGpu, current_device, in_force, pointer_to
 from ulpgate.programs.patches import Patches, instead
 
+Argument = Pointer | Struct | int
 AUTOTUNING = "autotuning"  # the subject of an outcome, whose choice is a configuration
 _FLOATS: dict[str, Any] = {"fp16": np.float16, "fp32": np.float32, "fp64": np.float64}
 _REGISTERS = 32  # that a thread is said to use; only ptxas could tell
@@ -63,12 +70,15 @@ class _Launcher:
         if not x * y * z:
             return
         gpu.record.compilers[f"Triton {triton.__version__} for sm_{gpu.arch}"] = None
+        maps = iter(getattr(metadata, "tensordesc_meta", None) or ())
         with gpu.faulting():
+            if metadata.num_ctas > 1:
+                raise UnsupportedError("the simulator lacks clusters, which `num_ctas` asks for")
             kernel = _linked(ptx, metadata.enable_fp_fusion)
             arguments = [
                 argument
                 for (name, kind), value in zip(self._signature.items(), values, strict=True)
-                for argument in _arguments(name, kind, value)
+                for argument in _arguments(name, kind, value, maps)
             ]
         if size := x * y * z * metadata.global_scratch_size:
             scratch = _allocation._allocator.get()(size, metadata.global_scratch_align, stream)
@@ -86,10 +96,18 @@ def _linked(ptx: str, may_fuse: bool) -> Kernel:
     return kernel if may_fuse else without_fusing(kernel)
 
 
-def _arguments(name: str, kind: Any, value: Any) -> Iterator[Pointer | int]:
+def _arguments(name: str, kind: Any, value: Any, maps: Iterator[Any]) -> Iterator[Argument]:
+    """`maps` has what the compiler chose for each tensor descriptor, where the device has TMA."""
     if isinstance(kind, tuple):
-        for part in zip(kind, value, strict=True):
-            yield from _arguments(name, *part)
+        for item_kind, item in zip(kind, value, strict=True):
+            yield from _arguments(name, item_kind, item, maps)
+    elif kind.startswith("tensordesc<"):
+        expand = nvidia_driver.make_tensordesc_arg
+        given = (value, next(maps, None), None)[: expand.__code__.co_argcount]
+        first, *numbers = expand(*given)
+        pointer = pointer_to(name, value.base)
+        yield first(pointer) if isinstance(first, partial) else pointer
+        yield from map(int, numbers)
     elif kind.startswith("*"):
         # `reinterpret` gives a wrapper.
         yield 0 if value is None else pointer_to(name, getattr(value, "base", value))
@@ -144,6 +162,15 @@ class _Driver:
             "warpSize": WARP,
         }
 
+    def fill_tma_descriptor_tiled(
+        self, address: int, swizzle: int, size: int, dtype: int, box: Any, shape: Any, strides: Any,
+        fills_nan: int,
+    ) -> Callable[[Pointer], Struct]:  # fmt: skip
+        layout = {"shape": shape, "strides": strides, "box": box, "dtype": dtype}
+        return partial(tensor_map, **layout, swizzle=swizzle, nan_fill=bool(fills_nan))
+
+    fill_tma_descriptor = fill_tma_descriptor_tiled  # its name in earlier releases
+
     def load_binary(self, name: str, binary: bytes, shared: int, device: int) -> tuple[Any, ...]:
         """With no module, Triton asks no driver to unload one later."""
         return None, binary.decode(), _REGISTERS, 0, MAX_THREADS
@@ -189,6 +216,18 @@ def _tuned(run: Any, shared: Any, *args: Any, **keywords: Any) -> Any:
     return compiled
 
 
+def _timed(original: Any, run: Callable[[], Any], *args: Any, **keywords: Any) -> Any:
+    """It runs once. A simulator's time says nothing of a device's, so the answer is NaN."""
+    given = inspect.signature(original).bind(run, *args, **keywords).arguments
+    run()
+    count = len(given.get("quantiles") or ())
+    return [math.nan] * count if count > 1 else math.nan
+
+
+def _skipped(original: Any, *args: Any, **keywords: Any) -> None:
+    print("ulpgate: a benchmark is skipped on the simulated device", file=sys.stderr)
+
+
 def _interpreted(run: Any, *args: Any, **keywords: Any) -> None:
     with current_device().faulting():
         raise UnsupportedError(
@@ -216,6 +255,9 @@ SIMULATED_DRIVER = Patches(
     instead(type(triton.runtime.driver), "active", lambda original, config: _DRIVER, in_force),
     instead(Autotuner, "run", _tuned, in_force),
     instead(InterpretedFunction, "run", _interpreted, in_force),
+    instead(triton.testing, "do_bench", _timed, in_force),
+    instead(triton.testing, "do_bench_cudagraph", _timed, in_force),
+    instead(triton.testing.Mark, "run", _skipped, in_force),
     instead(ASTSource, "hash", _source_hash, in_force),
     instead(CUDABackend, "parse_options", _options, in_force),
     instead(CUDABackend, "make_cubin", lambda original, self, ptx, *rest: ptx.encode(), in_force),

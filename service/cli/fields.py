@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ulpgate.io.files import read_json
-from ulpgate.io.requests import TENSOR_FILE, load_request, read_tensor
 from ulpgate.plan.frontends.catalogue import load_catalogue, matching
+from ulpgate.request_files import TENSOR_FILE, load_request, read_tensor
 from ulpgate.schema.arrays import is_array
 from ulpgate.schema.errors import RequestError
 from ulpgate.schema.fields import CODE_FIELDS

@@ -12,9 +12,9 @@ from ulpgate.gate.comparison import Comparer, run_comparison
 from ulpgate.gate.expectation import Expectation
 from ulpgate.gate.outcome import CheckOutcome, SuiteOutcome
 from ulpgate.io.files import read_toml
-from ulpgate.io.requests import load_request
 from ulpgate.reference.record import AuditError
 from ulpgate.render.document import one_line
+from ulpgate.request_files import load_request
 from ulpgate.schema.comparison import CompareOptions
 from ulpgate.schema.errors import RequestError
 from ulpgate.schema.report import Report

@@ -13,8 +13,8 @@ import ulpgate
 from ulpgate import RequestError
 from ulpgate.gpu import compiler
 from ulpgate.gpu.ptx.kernel import KernelError
-from ulpgate.io.requests import load_request
 from ulpgate.programs.cuda import nvcc
+from ulpgate.request_files import load_request
 
 HEADER = """#pragma once
 #include <cuda_fp16.h>

@@ -11,7 +11,6 @@ from typing import Any
 
 from ulpgate.approximations.numbers.formats import Array
 from ulpgate.io.files import read_request_file, read_text
-from ulpgate.io.functions import load_function
 from ulpgate.io.includes import folders_of, with_headers
 from ulpgate.io.tensors import load_tensor
 from ulpgate.schema.errors import RequestError
@@ -148,6 +147,8 @@ def _with_code(
     if field == "function":
         if not is_local:
             raise RequestError(role, "a Python function runs only here; leave out --server")
+        from ulpgate.programs.files import load_function  # slow to load
+
         return {field: load_function(role, path, name), **rest}
     if name:
         cause = f"only a .py file takes ':{name[:100]}'; a kernel's name goes in `launch`"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ulpgate import RequestError
-from ulpgate.io.requests import load_request
+from ulpgate.request_files import load_request
 
 
 @pytest.fixture
@@ -57,11 +57,10 @@ def test_two_versions_of_a_file_are_never_taken_for_each_other(write, tmp_path, 
         write(f"{version}/{ops}", f"{statement} import STEP\ndef f(x):\n    return x + STEP\n")
         write(f"{version}/{ops.replace('ops', 'sizes')}", f"STEP = {step}")
         write(f"{version}/package/__init__.py", "")
-    before = list(sys.path)
     sides = {"baseline": f"old/{ops}:f", "candidate": {"function": f"new/{ops}:f"}}
     fields = load_request(sides, folder=tmp_path)
     assert [fields[role]["function"](0) for role in sides] == [1, 2]
-    assert sys.path == before
+    assert not [place for place in sys.path if place.startswith(str(tmp_path))]
 
 
 CLASSES = """

@@ -20,6 +20,7 @@ from ulpgate.inputs.exhaustive import AllInputs
 from ulpgate.inputs.given import GivenInputs
 from ulpgate.inputs.rows import RowSearch
 from ulpgate.inputs.scalars import ScalarSearch
+from ulpgate.inputs.source import InputSource
 from ulpgate.schema.report import (
     VERDICTS_WORST_FIRST,
     HistogramBin,
@@ -39,7 +40,6 @@ from ulpgate.sweep.blocks import as_columns
 from ulpgate.sweep.case import Case
 from ulpgate.sweep.grid import cell_spans
 from ulpgate.sweep.launcher import Launcher
-from ulpgate.sweep.protocols import InputSource
 from ulpgate.sweep.runner import Advance, CaseRunner, Sweep
 from ulpgate.sweep.statistics import HISTOGRAM_EDGES, Statistics
 from ulpgate.sweep.verdict import CRITICAL, MINOR, SEVERITY_OF_RANK, verdict_of
@@ -299,6 +299,7 @@ class _Judgement:
             regressed_everyday=self.regressed_everyday,
             everyday_witness=self.everyday_witness(witnesses),
             at_specials=self.at_specials,
+            failure_at_specials="" if self.specials.refused else "".join(self.specials.causes[:1]),
             open_outcome=open_outcome,
             undefined_origin=self.undefined_origin(),
         )

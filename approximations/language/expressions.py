@@ -10,6 +10,7 @@ from ulpgate.approximations.errors import suggestion
 from ulpgate.approximations.language.names import (
     ARRAY_LIBRARIES,
     AS_CODE,
+    AS_PROGRAM,
     CONSTANTS,
     LIBRARIES,
     LIBRARY_CONSTANTS,
@@ -98,7 +99,8 @@ class Expressions(Reader):
                 args = [self.number(operand, scope)]
                 return self._noting_doubles(self._operator(_OPERATORS[type(op)], args, node), args)
             case ast.BinOp(_, ast.MatMult(), _):
-                self.refuse("a formula has rows, not matrices; for '@' write dot(a, b)", node)
+                advice = f"for '@' write dot(a, b), or {AS_PROGRAM}"
+                self.refuse(f"a formula has rows, not matrices; {advice}", node)
             case ast.BinOp(left, op, right):
                 args = [self.number(left, scope), self.number(right, scope)]
                 is_of_e = args[0] == self.variables.get("e") and args[1] not in self.known

@@ -193,20 +193,25 @@ SIGNATURES = {
 KEYWORDS = {"input": "x", "exponent": "y", "a_min": "min", "a_max": "max"}
 
 AS_CODE = 'give C as {"c": source}, and CUDA as {"cuda": source}'
+AS_PROGRAM = "judge the whole PyTorch program with `ulpgate compare` or ulpgate.compare"
 _AS_FUNCTION = "give the Python function itself as the candidate"
 # Functions that a formula lacks, or whose meaning it cannot tell, and what to write.
 ADVICE = {
-    **_each("matmul mm bmm einsum linear", "a formula has rows, not matrices; write dot(x, w)"),
+    **_each(
+        "matmul mm bmm einsum linear conv1d conv2d scaled_dot_product_attention",
+        f"a formula has rows, not matrices; write dot(x, w), or {AS_PROGRAM}",
+    ),
     **_each(
         "load store program_id arange",
         f"paste only the arithmetic between load and store, or {_AS_FUNCTION}",
     ),
     **_each(
         "chunk split reshape transpose permute flatten stack",
-        "a row keeps its shape; make each part a variable, and join them with concat",
+        f"a row keeps its shape; make each part a variable and `concat` them, or {AS_PROGRAM}",
     ),
     **_each(
-        "cumsum cumprod prod sort argmax topk", f"a formula has no such reduction; {_AS_FUNCTION}"
+        "cumsum cumprod logcumsumexp cummax prod sort argmax argmin topk cross_entropy",
+        f"a formula has no such reduction; {AS_PROGRAM}",
     ),
     **_each(
         "__expf __logf __log2f __powf __sinf __cosf __fdividef",

@@ -54,12 +54,14 @@ class Source:
             raise FormulaError(f"{len(text):,} characters is past the limit of {MAX_WITH_LISTS:,}")
         if len(NUMBER_LIST.sub("", text)) > MAX_CHARACTERS:
             raise FormulaError(f"{len(text):,} characters is past the limit of {MAX_CHARACTERS:,}")
+        if re.search("[\ud800-\udfff]", text):
+            raise FormulaError("the formula holds a character that is not text")
         text = _FRAMING.sub(lambda found: " " * len(found[0]), text.translate(_TYPOGRAPHY))
         lines = [line.partition("#")[0] for line in text.splitlines()]
         _check_brackets(lines)
         self._indents = _indents(lines)
         self._lines = [line[indent:] for line, indent in zip(lines, self._indents, strict=True)]
-        self._encoded = [line.encode(errors="replace") for line in self._lines]
+        self._encoded = [line.encode() for line in self._lines]
         plain = _HEX_FLOAT.sub(lambda found: "0" * len(found[0]), "\n".join(self._lines))
         code = _FLOAT_SUFFIX.sub(
             r"\1 ", _STATIC_CAST.sub(_as_call, plain).replace("std::", "std .")

@@ -11,7 +11,7 @@ from ulpgate.explain.ranges import Extent
 from ulpgate.explain.wording import (
     PASSING,
     at_inputs,
-    short,
+    result_text,
     stretch_text,
     symptom_text,
     tolerance_text,
@@ -39,6 +39,7 @@ class Findings:
     regressed_everyday: Statistics
     everyday_witness: Witness | None  # of generated rows, where the worst row is not everyday
     at_specials: int  # regressions at infinities and NaN, which are not among the inputs
+    failure_at_specials: str  # why a side could not take those, where they are outside the verdict
     open_outcome: tuple[str, Witness] | None  # a clause on where it fails, and its witness
     undefined_origin: str  # of a row on which the reference has no value
 
@@ -101,7 +102,7 @@ def _harm(result: Result, case: Case, findings: Findings) -> tuple[str, str]:
     is_mild = result.severity == "minor" and not case.request.parity
     if is_mild and math.isinf(witness.candidate):
         return _outcome(witness, case), ", which is within the tolerance of overflowing"
-    if is_mild and findings.regressed.total("candidate.worst_ulp.0"):
+    if is_mild and findings.regressed.total("own_ulp"):
         if result.verdicts.get("torch") in PASSING:
             because = "; passes `torch`"
         elif case.lengths:
@@ -123,18 +124,18 @@ def _mild_errors(result: Result, case: Case, findings: Findings) -> str:
     """Only of the regressions: an error that the baseline shares is not what fails."""
     if case.method != "rows":
         return _at_most(findings.regressed, result.exhaustive)
-    if findings.regressed_everyday.total("candidate.worst_ulp.0"):
+    if findings.regressed_everyday.total("own_ulp"):
         return f"on everyday rows, {_at_most(findings.regressed_everyday, False)}"
     return f"no regression on everyday rows; on others, {_at_most(findings.regressed, False)}"
 
 
 def _at_most(regressed: Statistics, is_exhaustive: bool) -> str:
     most = "at most" if is_exhaustive else "up to"
-    in_ulps, error = (regressed.total(f"candidate.worst_{unit}.0") for unit in ("ulp", "abs"))
+    in_ulps, error = (regressed.total(f"own_{unit}") for unit in ("ulp", "abs"))
     # Thousands of ULP would sound grave.
     is_tiny = in_ulps > 100 and error < 1
     text = f"off by {most} {error * 1.05:.2g}" if is_tiny else f"{most} {ulps(in_ulps)}"
-    if is_exhaustive and 0 < (size := regressed.total("largest_result")) <= 0.01:
+    if is_exhaustive and 0 < (size := regressed.total("own_result")) <= 0.01:
         text += f", only for results below 1e{math.floor(math.log10(size)) + 1}"
     return text
 
@@ -166,10 +167,9 @@ def _place(witness: Witness, case: Case) -> str:
 
 
 def _outcome(witness: Witness, case: Case) -> str:
-    given = short(witness.candidate, case.output).replace("nan", "NaN")
+    given = result_text(witness.candidate, case)
     if witness.baseline is not None and (case.request.parity or witness.reference == "nan"):
-        theirs = short(witness.baseline, case.output).replace("nan", "NaN")
-        return f"{given} for the baseline's {theirs}"
+        return f"{given} for the baseline's {result_text(witness.baseline, case)}"
     if witness.reference == "nan":
         return given
     return f"{given} for an exact {few_digits(witness.reference, case.output.is_integer)}"

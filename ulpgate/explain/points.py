@@ -12,12 +12,12 @@ from flint import arb
 from ulpgate.approximations.numbers import reals
 from ulpgate.approximations.numbers.formats import Array
 from ulpgate.approximations.semantics.exact import exact_values
+from ulpgate.inputs.source import Suspect
 from ulpgate.reference.pointwise import FAR, Inputs, accurate_value, as_reals, is_accurate_enough
 from ulpgate.reference.record import MpmathValue, record
 from ulpgate.schema.report import InputValues
 from ulpgate.schema.request import ROLES
 from ulpgate.sweep.blocks import Columns
-from ulpgate.sweep.protocols import Suspect
 from ulpgate.sweep.runner import CaseRunner, Sweep
 
 _END_BITS = 512

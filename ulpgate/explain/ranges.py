@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from ulpgate.approximations.numbers.formats import Array
 from ulpgate.explain.witnesses import worst_witness
+from ulpgate.inputs.source import InputSource, Suspect
 from ulpgate.schema.report import Witness
-from ulpgate.sweep.protocols import InputSource, Suspect
 from ulpgate.sweep.runner import Sweep
 
 MOST_RANGES = 32

@@ -12,16 +12,17 @@ from ulpgate.approximations.language.graph import Graph
 from ulpgate.approximations.numbers import reals
 from ulpgate.approximations.numbers.formats import Array
 from ulpgate.approximations.numbers.operations import COMPARISONS
+from ulpgate.candidates.batches import RefusalError
 from ulpgate.explain.audit import same_values
 from ulpgate.explain.points import EvaluatedPoint, results_at
 from ulpgate.inputs.hard_cases import Space
+from ulpgate.inputs.source import Suspect
 from ulpgate.reference import pointwise
 from ulpgate.reference.pointwise import Hashed
 from ulpgate.schema.errors import RequestError
 from ulpgate.schema.tolerance import GROSS, major_tolerance
 from ulpgate.sweep.blocks import Columns
 from ulpgate.sweep.case import Case
-from ulpgate.sweep.protocols import Suspect
 from ulpgate.sweep.runner import CaseRunner
 from ulpgate.sweep.verdict import EDGE, MINOR
 
@@ -35,7 +36,7 @@ def _compares_specials(case: Case) -> bool:
     return request.parity and not (case.lengths or request.ranges or request.points)
 
 
-def _reported(runner: CaseRunner) -> list[EvaluatedPoint]:
+def _reported(runner: CaseRunner, causes: list[str]) -> list[EvaluatedPoint]:
     """In pairs with 1 and -1 for two variables, singly for more."""
     case, count = runner.case, len(runner.case.variables)
     if case.lengths or case.dtype.is_integer:
@@ -50,7 +51,7 @@ def _reported(runner: CaseRunner) -> list[EvaluatedPoint]:
             tuple(value if slot == at else 1.0 for slot in range(count)) for at, value in places
         ]
     columns = dict(zip(case.variables, np.array(rows, np.float32).T.copy(), strict=True))
-    results = _results(runner, columns)
+    results = _results(runner, columns, causes)
     return [
         EvaluatedPoint(
             runner,
@@ -62,16 +63,20 @@ def _reported(runner: CaseRunner) -> list[EvaluatedPoint]:
     ]
 
 
-def _results(runner: CaseRunner, columns: Columns) -> list[np.ndarray]:
-    """Nothing, if a user's code refuses these values. A simulator's fault is no refusal."""
+def _results(runner: CaseRunner, columns: Columns, causes: list[str]) -> list[Array]:
+    """Nothing if a side cannot take these values, and then `causes` gets why.
+
+    Where they are part of the verdict only raising on the host excuses it, and no fault does.
+    """
     case = runner.case
     try:
         return [results_at(runner, side.role, columns) for side in case.sides]
     except RequestError as error:
-        is_fault = any(side.is_simulated and side.role == error.field for side in case.sides)
+        is_fault = not isinstance(error.__context__, RefusalError)
         if _compares_specials(case) or (is_fault and _open_variables(case)):
             cause = f"{error.cause} (on an infinity or NaN, which `ranges` would leave out)"
             raise RequestError(error.field, cause, error.position) from None
+        causes.append(error.cause.partition("\n")[0].removesuffix("."))
         return []
 
 
@@ -86,7 +91,8 @@ class SpecialInputs:
     """The regressions at infinities and NaN. None is everyday, and none is among the `inputs`."""
 
     def __init__(self, runner: CaseRunner) -> None:
-        self.reported = _reported(runner)
+        self.causes: list[str] = []  # why a side could not take some
+        self.reported = _reported(runner, self.causes)
         self.refused: list[float] = []  # values on which a side raises
         self.settled: dict[tuple[str, str], float] = {}  # the baseline's one result at a value
         case, found = runner.case, {}
@@ -94,7 +100,7 @@ class SpecialInputs:
             found[Hashed.of(point.inputs)] = point, _parity_rank(point)
         for value in _held(case, _SPECIALS[2:]) if _open_variables(case) else ():
             columns = _beside_others(case, value)
-            if not (results := _results(runner, columns)):
+            if not (results := _results(runner, columns, self.causes)):
                 self.refused.append(value)
                 continue
             for name in _open_variables(case):
@@ -203,7 +209,7 @@ def _rows_with_nan(runner: CaseRunner) -> list[EvaluatedPoint]:
         values = np.ones((count, case.lengths.get(name, 1)), np.float32)
         values[at, values.shape[1] // 2] = np.nan
         columns[name] = values if name in case.lengths else values[:, 0]
-    results, points = _results(runner, columns), []
+    results, points = _results(runner, columns, []), []
     for at in range(count if results else 0):
         is_number = ~np.isnan(results[0][at])
         telling = is_number * (1 + np.isnan(results[-1][at]))

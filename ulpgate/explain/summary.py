@@ -137,6 +137,8 @@ def _unjudged(result: Result, case: Case, findings: Findings) -> Statements:
     if ties := result.candidate.misrounded_open:
         count = f"{counted(ties, 'result')} {'is' if ties == 1 else 'are'}"
         yield "arithmetic", f"{count} too near a tie to decide, and left out of `misrounded`."
+    if cause := findings.failure_at_specials:
+        yield "unjudged", f"At zeros, infinities or NaN, outside the verdict: {cause}."
     if result.decided_ranges:
         yield "unjudged", f"Every input can be decided in {_ranges(result.decided_ranges, case)}."
     if 0 < result.undefined < result.inputs:

@@ -7,15 +7,18 @@ import numpy as np
 
 from ulpgate.approximations.numbers.formats import Array
 from ulpgate.explain.severity import graded
+from ulpgate.inputs.source import Suspect
 from ulpgate.schema.request import ROLES
-from ulpgate.sweep.protocols import Suspect
 from ulpgate.sweep.runner import Sweep
 from ulpgate.sweep.verdict import MINOR, BaselineComparison
 
 _SPREAD = 10  # blocks taken from across the inputs, since the worst ones tend to share a cause
 _UNDEFINED_EXAMPLES = 4
 _VALUES_AT_ONCE = 1 << 19
-_OUTPUTS = ("candidate", "candidate.overflowed", "candidate.infinite", "candidate.violation_ulp")
+_OUTPUTS = (
+    "candidate", "candidate.overflowed", "candidate.infinite", "candidate.violation_ulp",
+    "is_own_error",
+)  # fmt: skip
 
 
 @dataclass
@@ -72,7 +75,10 @@ class _Finder:
         for rank in range(MINOR, self.ranks.max() + 1):
             chosen += _least(sizes, self.ranks == rank) + _least(-ulps, self.ranks == rank)
         if self.case.method == "rows":
-            chosen += _least(-ulps, (self.ranks > 0) & (self.sweep.everyday_share == 1))
+            chosen += _least(
+                -statistics["own_ulp"], (self.ranks > 0) & (self.sweep.everyday_share == 1)
+            )
+        chosen += _least(-statistics["own_ulp"], self.ranks == MINOR)
         for group in (self.ranks > 0, excused):
             for symptom in ("nan", "overflow", "unexcused", "infinite"):
                 for among in (overflowed, ~overflowed):
@@ -124,6 +130,8 @@ class _Finder:
         y, ranks = seen["candidate"][at], ranks[at]
         is_infinite = seen["candidate.infinite"][at] | (seen["past_gross"][at] == np.inf)
         ulps = np.where(is_infinite, np.inf, seen["candidate.violation_ulp"][at])
+        # A cell fails as a whole, but an error that the baseline shares would not show why.
+        ulps[(ranks == MINOR) & ~is_infinite & ~seen["is_own_error"][at]] = 0
         symptoms = np.select([y != y, np.isinf(y), y == 0], [1, 2, 3])
         symptoms += 4 * seen["candidate.overflowed"][at]
         sizes = np.zeros(len(at))

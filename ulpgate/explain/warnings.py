@@ -9,10 +9,10 @@ from ulpgate.explain.causes import is_lost_constant
 from ulpgate.explain.points import describe_row, input_values
 from ulpgate.explain.specials import SpecialInputs, dropped_nan
 from ulpgate.explain.wording import at_inputs, short
+from ulpgate.inputs.source import Suspect
 from ulpgate.schema.numbers import counted
 from ulpgate.schema.report import Result, ResultWarning, WarningCode
 from ulpgate.sweep.case import Case
-from ulpgate.sweep.protocols import Suspect
 from ulpgate.sweep.runner import CaseRunner
 from ulpgate.sweep.statistics import Statistics
 
@@ -47,7 +47,7 @@ def _of_nans(runner: CaseRunner, specials: SpecialInputs, unjudged: Suspect | No
         yield "nan_unjudged", f"{told}. The reference has no value there, so it is not judged."
     if specials.refused:
         values = ", ".join(map(str, specials.refused))
-        yield "skipped", f"Not judged: inputs of {values}, on which the code raises an error."
+        yield "skipped", f"Not judged: inputs of {values}. {specials.causes[-1]}."
     if point := dropped_nan(runner, specials.reported):
         place = (
             "a row with a NaN"

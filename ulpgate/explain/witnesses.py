@@ -10,6 +10,7 @@ from ulpgate.approximations.numbers.formats import Array
 from ulpgate.approximations.semantics.interpreter import interpret
 from ulpgate.explain.causes import REASONS, Diagnosis
 from ulpgate.explain.points import EvaluatedPoint, describe_row
+from ulpgate.inputs.source import InputSource, Suspect
 from ulpgate.reference import pointwise
 from ulpgate.reference.record import AuditError
 from ulpgate.schema.blame import Blame
@@ -17,7 +18,6 @@ from ulpgate.schema.errors import RequestError
 from ulpgate.schema.report import Cause, Witness
 from ulpgate.sweep.blocks import as_columns
 from ulpgate.sweep.case import Case
-from ulpgate.sweep.protocols import InputSource, Suspect
 from ulpgate.sweep.runner import CaseRunner
 from ulpgate.sweep.verdict import SEVERITY_OF_RANK
 

@@ -72,6 +72,10 @@ def stretch_text(low: float, high: float, case: Case) -> str:
     return f"for every {name} " + (f"\u2265 {ends[0]}" if is_last else f"\u2264 {ends[1]}")
 
 
+def result_text(value: float, case: Case) -> str:
+    return short(value, case.output).replace("nan", "NaN")
+
+
 def symptom_text(value: float) -> str:
     return "NaN" if math.isnan(value) else "infinite" if value else "0"
 
@@ -82,9 +86,9 @@ def witness_text(witness: Witness, case: Case) -> str:
         if case.lengths
         else f"At {at_inputs(witness.inputs, case.dtype)}"
     )
-    given = f"{place} it gives {short(witness.candidate, case.output)}"
+    given = f"{place} it gives {result_text(witness.candidate, case)}"
     if witness.baseline is not None:
-        given += f" (the baseline {short(witness.baseline, case.output)})"
+        given += f" (the baseline {result_text(witness.baseline, case)})"
     if witness.reference == "nan":
         given += " where the reference has no value"
     elif witness.reference != "undecided":

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from ulpgate.inputs.source import InputSource
 from ulpgate.sweep.grid import grid_batches
-from ulpgate.sweep.protocols import InputSource
 from ulpgate.sweep.refinement import Budget, sweep_batch
 from ulpgate.sweep.runner import Sweep
 

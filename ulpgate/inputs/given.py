@@ -8,8 +8,8 @@ import numpy as np
 
 from ulpgate.approximations.numbers.formats import Array, Format
 from ulpgate.inputs.points import rounded_stretch, stretch_of
+from ulpgate.inputs.source import InputSource
 from ulpgate.sweep.blocks import BLOCK_INPUTS, Columns, Listed, cell_numbers, joint_cells
-from ulpgate.sweep.protocols import InputSource
 from ulpgate.sweep.refinement import Budget, sweep_batch
 from ulpgate.sweep.runner import CaseRunner, Sweep
 

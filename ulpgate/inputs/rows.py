@@ -21,9 +21,9 @@ from ulpgate.inputs.families import (
 )
 from ulpgate.inputs.hard_cases import Space, first_of_each
 from ulpgate.inputs.onset import family_reports
+from ulpgate.inputs.source import InputSource
 from ulpgate.schema import report
 from ulpgate.sweep.blocks import Blocks, Columns, Listed
-from ulpgate.sweep.protocols import InputSource
 from ulpgate.sweep.refinement import Budget, sweep_batch
 from ulpgate.sweep.runner import CaseRunner, Sweep
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from ulpgate.approximations.numbers.formats import Array
 from ulpgate.inputs.hard_cases import Space, first_of_each
+from ulpgate.inputs.source import InputSource, Suspect
 from ulpgate.sweep.blocks import BLOCK_INPUTS, Listed, bin_numbers, cell_numbers, joint_cells
-from ulpgate.sweep.protocols import InputSource, Suspect
 from ulpgate.sweep.refinement import Budget, sweep_batch
 from ulpgate.sweep.runner import CaseRunner, Sweep
 

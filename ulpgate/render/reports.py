@@ -52,12 +52,11 @@ def title(result: Result) -> str:
 def short_document(report: Report) -> Document:
     """One screen: how the worst result fails, why and what to do, then each other's headline."""
     worst, *others = worst_first(report.results)
+    kinds = _AT_A_GLANCE | ({"repair": 0} if worst.repairs else {})  # those follow, to be copied
     blamed = [f"Blamed: {blame(one)}" for one in worst.witnesses[:1] if one.line]
     document: Document = [Heading(harm(worst)), _side_by_side(worst)]
     document += [
-        Items(
-            [*_said(worst, _AT_A_GLANCE), *blamed, *warnings(worst).texts, _judged(worst, report)]
-        )
+        Items([*_said(worst, kinds), *blamed, *warnings(worst).texts, _judged(worst, report)])
     ]
     document += _repairs(worst, most=2)
     shown = {warning.message for warning in worst.warnings}

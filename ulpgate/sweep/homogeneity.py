@@ -105,7 +105,7 @@ def _fill(
 ) -> None:
     for name in statistics.columns:
         column = statistics[name]
-        if "_abs" in name or name == "largest_result":
+        if "_abs" in name or name == "own_result":
             # An error far below one ULP, such as a lost constant, need not grow with the result.
             most = np.maximum(column[firsts], column[lasts])
             column[blocks] = np.minimum(np.ldexp(column[firsts], shifts), most)

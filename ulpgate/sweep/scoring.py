@@ -314,7 +314,14 @@ class Scorer:
 
     def describe_violation(self, error: Value, ulps: Value, reference: Ball) -> None:
         self.show("candidate.violation_ulp", ulps)
-        self.add("largest_result", abs(reference.value))
+        is_own = error > 0
+        if "baseline" in self.results:
+            theirs = abs(self.ball("baseline").value - reference.value)
+            allowed = self.allowance(self.options.tolerances[0], reference, self.scale)
+            is_own &= ~((theirs > allowed.at_least(error * 0.5)) & theirs.is_finite())
+        self.show("is_own_error", is_own)
+        for name, value in (("ulp", ulps), ("abs", error), ("result", abs(reference.value))):
+            self.add(f"own_{name}", is_own.select(value, 0))
         if not self.options.parity:
             lines = [major_tolerance(self.output), GROSS]
             with self.builder.when(self.may_break(lines, error, reference)):

@@ -33,7 +33,8 @@ _OF_INPUTS: dict[str, Kind] = {
     "deciding_tie": "count",
     "negative": "count",  # in rows, violations below zero where r is not
     "vanished": "count",  # in rows, violations that are zero
-    "largest_result": "max",  # |r| at a finite violation
+    # The error and |r| at finite violations, but for those where the baseline is about as far off.
+    **{f"own_{name}": "max" for name in ("ulp", "abs", "result")},
     # How far an error is past the `major` tolerance, and past gross. A `certain` one is a
     # regression by itself, and a `contested` one is if its cell is not excused.
     **{f"{group}.past_{line}": "max" for group in ("certain", "contested")
@@ -79,7 +80,7 @@ NAN_FLAGS = ("is_indeterminate", "nan_regresses")
 # What an inspection can ask for at each element. A count gives whether the element counted.
 OUTPUTS = frozenset({
     *KINDS, *ROLES, *NAN_FLAGS, "reference", "bound", "past_major", "past_gross",
-    "candidate.violation_ulp",
+    "candidate.violation_ulp", "is_own_error",
     *(f"{role}.{name}" for role in ROLES for name in ("overflowed", "ulp", "excess")),
 })  # fmt: skip
 

@@ -90,3 +90,17 @@ DOUBLING = "".join(f"def f{k + 1}(a):\n    return f{k}(f{k}(f{k}(a)))\n" for k i
 def test_limits(text):
     with pytest.raises(FormulaError, match=r"limit|too deeply"):
         parse(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["x @ w", "torch.cumsum(x, -1)", "F.linear(x, w)", "F.scaled_dot_product_attention(q, k, v)"],
+)
+def test_a_tensor_program_is_sent_to_compare(text):
+    with pytest.raises(FormulaError, match="ulpgate compare"):
+        parse(text)
+
+
+def test_a_lone_surrogate_is_refused_even_in_a_comment():
+    with pytest.raises(FormulaError, match="not text"):
+        parse("x # \ud800")

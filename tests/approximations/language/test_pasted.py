@@ -170,7 +170,7 @@ def test_a_new_functions_name_is_still_a_variable(name):
         ("2*(half) + x", "is a type"),
         ("F.rms_norm(x, (2,))", "eps"),
         ("x @ y", "dot"),
-        ("cumsum(x)", "function itself"),
+        ("cumsum(x)", "ulpgate compare"),
         ("dott(x, x)", "did you mean 'dot'"),
         ("gel(x)", "did you mean 'gelu'"),
         ("zeta(x)", "define it with def"),

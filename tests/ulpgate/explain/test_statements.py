@@ -112,3 +112,12 @@ def test_the_terminal_fits_a_screen_and_verbose_has_the_rest():
     assert re.search(r"Candidate +Baseline", short)
     for left_out in (r"\d{18}", "migraphx"):
         assert (bool(re.search(left_out, short)), bool(re.search(left_out, full))) == (False, True)
+
+
+def test_an_error_that_the_baseline_shares_in_a_failing_cell_is_not_quoted():
+    scaled = "softmax(x*0.0883883)"
+    result = judged({"formula": scaled, "order": "sequential"}, "fp32", baseline=scaled, length=32)
+    # Summing 32 terms in order costs at most 31 half ULPs; the shared product costs hundreds.
+    assert float(re.search(r"up to ([\d.]+) ULP", result.headline)[1]) < 32
+    assert result.candidate.everyday_max_ulp > 100
+    assert result.witnesses[0].candidate != result.witnesses[0].baseline

@@ -3,7 +3,6 @@
 import re
 
 import numpy as np
-import pytest
 
 from ulpgate.approximations.language.graph import Options
 from ulpgate.approximations.language.parser import parse
@@ -66,11 +65,6 @@ def bits(values):
 
 def plan_of(**fields):
     return make_plan(read_request(fields))
-
-
-def cases(names, usual):
-    """The others cost too much for every run, and are left to `make gpu-check`."""
-    return [pytest.param(name, marks=() if name in usual else pytest.mark.gpu) for name in names]
 
 
 def launched(gpu, source, graph, dtype, inputs):

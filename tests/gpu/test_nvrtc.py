@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.gpu.formulas import CALLING_REFERENCE, calls, cases, graph_of, plan_of
+from tests.gpu.formulas import CALLING_REFERENCE, calls, graph_of, plan_of
 from ulpgate.approximations.codegen.implementation import trace_program
 from ulpgate.approximations.numbers.formats import BF16, FORMATS, FP16, FP32
 from ulpgate.devices import kernel_source
@@ -18,9 +18,7 @@ from ulpgate.gpu.sweep import sweep_source
 from ulpgate.plan.frontends.catalogue import load_catalogue
 from ulpgate.sweep.kernel import build
 
-pytestmark = pytest.mark.parametrize(
-    "architecture", ["sm_90", pytest.param("sm_80", marks=pytest.mark.gpu)]
-)
+pytestmark = pytest.mark.parametrize("architecture", ["sm_90", "sm_80"])
 # Without a rounding mode, ptxas is free to fuse a product and a sum.
 _FUSABLE = re.compile(r"\b(?:add|sub|mul|mad)\.b?f(?:16|32|64)\b")
 _INEXACT = re.compile(r"\S*\.(?:ftz|approx|full)\.\S*")
@@ -53,7 +51,7 @@ def machine_code(source, architecture):
     return [cubin[start : start + length] for flags, start, length in sections if flags & 4]
 
 
-@pytest.mark.parametrize("name", cases(FORMATS, ["fp32", "fp16", "fp8e4m3fn", "fp8e5m2fnuz"]))
+@pytest.mark.parametrize("name", FORMATS)
 def test_every_operation(architecture, name):
     dtype = FORMATS[name]
     graphs = [
@@ -63,7 +61,7 @@ def test_every_operation(architecture, name):
     assert_neither_fuses_nor_flushes(kernels(*graphs), architecture)
 
 
-@pytest.mark.parametrize("formats", cases(["one", "all"], ["one"]))
+@pytest.mark.parametrize("formats", ["one", "all"])
 def test_every_catalogue_entry(architecture, formats):
     plan = plan_of(approximation="*", dtype=list(FORMATS), length=300)
     by_entry = {case.entry.id: case for case in plan.cases}

@@ -173,6 +173,17 @@ def _refuse_unseen(interface: Interface, role: str, names: Collection[str], laun
             )
 
 
+def _with_defaults(launch: Launch, source: user_source.CudaSource, interface: Interface) -> Launch:
+    """Of the kernel's own default arguments. A vector's is taken if it is all zeros."""
+    defaults = {
+        str(position): 0 if isinstance(value, tuple) else value
+        for position, value in source.name.defaults.items()
+        if source.parameters[position] not in interface.variables
+        and not (isinstance(value, tuple) and any(value))
+    }
+    return launch.model_copy(update={"args": defaults | launch.args})
+
+
 def _for_function(lane: int) -> Launch:
     args = {"ulpgate_results": RESULT, "ulpgate_count": "count", "ulpgate_high": str(lane)}
     return Launch.model_validate({"grid": "cdiv(count, block)", "args": args})
@@ -208,7 +219,7 @@ class Cuda(_OneKernel):
             )
             with _in_launch(role):
                 source = user_source.kernel_source(text, given.launch.kernel, dtype, options, files)
-            name, launches = source.kernel, [given.launch]
+            name, launches = source.kernel, [_with_defaults(given.launch, source, interface)]
         else:
             if not (working := given.options().compute or dtype).holds(dtype):
                 raise FormulaError(f"compute format {working.name} is narrower than {dtype.name}")

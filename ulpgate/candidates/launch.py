@@ -14,14 +14,17 @@ import numpy as np
 from ulpgate.approximations.errors import FormulaError, suggestion
 from ulpgate.approximations.numbers.formats import Array, find_format, numpy_type
 from ulpgate.candidates.planned import Interface
-from ulpgate.gpu.ptx.kernel import Call, Kernel, Parameter, Pointer
+from ulpgate.gpu.ptx.kernel import Call, Kernel, Parameter, Pointer, Struct
 from ulpgate.gpu.ptx.memory import may_update
 from ulpgate.programs.cuda.signatures import DeclaredType
+from ulpgate.programs.scanner import split_list
 from ulpgate.schema.implementation import Launch
 from ulpgate.schema.numbers import read_number
 from ulpgate.sweep.blocks import Columns, size_of
 
 RESULT, SCRATCH = "result", "scratch"
+_FIELD = re.compile(r"(u?int(?:8|16|32|64)|float(?:16|32|64))\s*\((.*)\)")
+_FIELDS = "write its fields in order with their types, as in {int64(n), float32(0.5)}"
 _DEFAULT_BLOCK = 256
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
@@ -154,11 +157,11 @@ class Binding:
                 f"'{name}' is a pointer, so it takes a variable ({', '.join(variables)}), "
                 f'"{RESULT}", "{SCRATCH}" or 0, and not {given!r}'
             )
-        if parameter.size not in (1, 2, 4, 8):
-            raise FormulaError(
-                f"'{name}' is a structure of {parameter.size} bytes; pass its fields"
-            )
         element = numpy_type(declared.element) if declared and declared.element else None
+        size = np.dtype(element).itemsize if element and not is_pointer else parameter.size
+        is_structure = parameter.size not in (1, 2, 4, 8) or size != parameter.size
+        if is_structure and given not in (0, "0") and not str(given).startswith("{"):
+            raise FormulaError(f"'{name}' is a structure of {parameter.size} bytes; {_FIELDS}")
         if is_array and given != SCRATCH:
             element = self._array_element(name, given == RESULT, element)
         return _Argument(
@@ -212,7 +215,7 @@ class Binding:
         results.view(np.uint8).fill(0 if self._accumulates else filler)
         if self._is_in_place:
             results = self._stored(inputs[self._result.name], self._result)
-        arguments: list[Pointer | int] = []
+        arguments: list[Pointer | Struct | int] = []
         for argument in self._arguments:
             if not argument.is_array:
                 arguments.append(self._bits(argument, sizes))
@@ -238,8 +241,32 @@ class Binding:
         listed = [] if given is None else given if isinstance(given, list) else [given]
         return tuple(_whole(item, sizes, name) for item in listed)
 
-    def _bits(self, argument: _Argument, sizes: Mapping[str, int]) -> int:
+    @staticmethod
+    def _structure(argument: _Argument, sizes: Mapping[str, int]) -> Struct:
+        """Its fields are laid out as C does."""
+        name, size = argument.name, argument.parameter.size
+        fields = [_FIELD.fullmatch(item) for item in split_list(str(argument.given).strip("{}"))]
+        if not fields or None in fields:
+            raise FormulaError(f"cannot read '{name}'; {_FIELDS}")
+        layout = np.dtype([("", field[1]) for field in fields if field], align=True)
+        if layout.itemsize != size:
+            raise FormulaError(f"'{name}' has {size} bytes, and these fields {layout.itemsize}")
+        values = (
+            float(number_of(it[2], sizes)) if "float" in it[1] else _whole(it[2], sizes, name)
+            for it in fields
+            if it
+        )
+        try:
+            return Struct(np.array(tuple(values), layout).tobytes())
+        except OverflowError as error:
+            raise FormulaError(f"in '{name}', {error}") from None
+
+    def _bits(self, argument: _Argument, sizes: Mapping[str, int]) -> Struct | int:
         given, type, size = argument.given, argument.parameter.type, argument.parameter.size
+        if str(given).startswith("{"):
+            return self._structure(argument, sizes)
+        if type == "b8" and str(given) == "0":
+            return Struct(bytes(size))
         number, element = number_of(given, sizes), argument.element
         if element is None and (type[0] == "f" or (type[0] == "b" and isinstance(number, float))):
             is_own = self._interface.dtype.bits == 8 * size and not self._interface.dtype.is_integer

@@ -1,6 +1,5 @@
 """`cuda_module`: the kernels of a file, by their C++ names, on the simulated device."""
 
-import ast
 import gc
 import inspect
 import operator
@@ -111,8 +110,8 @@ class CudaModule:
         library, symbol, name = self._entry(current_device().arch, wanted)
         parameters = library.kernel(symbol).parameters
         names = parameter_names(name.definition, len(parameters))
-        if name.definition and len(name.definition.parameters) == len(parameters):
-            given += _defaults(name.definition.parameters[len(given) :])
+        if (left := range(len(given), len(parameters))) and name.defaults.keys() >= set(left):
+            given += tuple(name.defaults[position] for position in left)
         if len(given) != len(parameters):
             listed = ", ".join(names)
             raise TypeError(f"`{name}` takes {len(names)} arguments ({listed}), not {len(given)}")
@@ -133,17 +132,6 @@ class CudaKernel:
         if max(len(grid), len(block)) > 3:
             raise TypeError("a grid and a block have at most three axes")
         return partial(self._launch, (grid, block, operator.index((*shape, 0)[2])))
-
-
-def _defaults(parameters: Sequence[str]) -> tuple[Any, ...]:
-    """Of C++ parameters, if all are literals, such as `nullptr` or `make_uint3(0, 0, 0)`."""
-    words = {"nullptr": "None", "NULL": "None", "true": "True", "false": "False"}
-    values = (text.partition("=")[2].strip() for text in parameters)
-    literals = (re.sub(r"^make_\w+|(?<=[\d.])f\b", "", words.get(text, text)) for text in values)
-    try:
-        return tuple(map(ast.literal_eval, literals))
-    except (ValueError, SyntaxError):
-        return ()
 
 
 def _argument(name: str, given: Any, parameter: Parameter, type: DeclaredType | None) -> Argument:

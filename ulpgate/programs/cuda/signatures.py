@@ -1,11 +1,13 @@
 """Kernels by their C++ names, and the types of their parameters, which mangled names spell."""
 
+import ast
 import ctypes
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ulpgate.approximations.errors import FormulaError, suggestion
 from ulpgate.gpu.ptx.parser import Module
@@ -13,6 +15,7 @@ from ulpgate.programs.scanner import Definition, definitions, split_list
 
 _SIGNATURE = "ulpgate_signature"
 _TEMPLATE = f"template <class> __global__ void {_SIGNATURE}() {{}}"
+_LITERALS = {"nullptr": "0", "NULL": "0", "false": "0", "true": "1"}
 # NumPy's name for the elements of each C++ type. Any other is taken to hold the format's own bits.
 _ELEMENTS = {
     "float": "float32", "float2": "float32", "float4": "float32", "double": "float64",
@@ -69,6 +72,16 @@ class KernelName:
 
     def __str__(self) -> str:
         return self.scope + self.name
+
+    @property
+    def defaults(self) -> dict[int, Any]:
+        """By position, those that are literals, such as `nullptr` or `make_uint3(0, 0, 0)`."""
+        found = {}
+        for position, declared in enumerate(self.definition.parameters if self.definition else ()):
+            text = re.sub(r"^make_\w+|(?<=[\d.])f\b", "", declared.partition("=")[2].strip())
+            with suppress(ValueError, SyntaxError):
+                found[position] = ast.literal_eval(_LITERALS.get(text, text))
+        return found
 
     def probe(self) -> str:
         """Text that instantiates the kernel, and spells its entry and its types in the PTX."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
@@ -25,7 +26,14 @@ from ulpgate.programs.torch.cuda_queries import (
 )
 from ulpgate.programs.torch.native_calls import NATIVE_DERIVATIVES, call_native, native_operators
 from ulpgate.programs.torch.places import mark as mark
-from ulpgate.programs.torch.places import mark_new, place_among, place_of, storage_of, tensors_in
+from ulpgate.programs.torch.places import (
+    mark_new,
+    on_host,
+    place_among,
+    place_of,
+    storage_of,
+    tensors_in,
+)
 
 Tensor = torch.Tensor
 _UNINITIALIZED = {
@@ -217,9 +225,10 @@ _PATCHES = Patches(
 
 @contextmanager
 def host_tensors(pass_for_device: bool) -> Iterator[None]:
-    token = is_pretending.set(pass_for_device)
+    token, marks = is_pretending.set(pass_for_device), on_host.set(WeakSet())
     try:
         with _PATCHES.applied(), _HostTensors():
             yield
     finally:
         is_pretending.reset(token)
+        on_host.reset(marks)

@@ -7,13 +7,16 @@ has no mark, and passes for the device's.
 
 from collections.abc import Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
-_places: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+_on_device: WeakSet[Any] = WeakSet()
+# It lasts for one stay on the device, since a module that is judged in a later one has moved there.
+on_host: ContextVar[WeakSet[Any]] = ContextVar("storages on the host")
 
 
 def storage_of(tensor: Any) -> Any:
@@ -22,13 +25,16 @@ def storage_of(tensor: Any) -> Any:
 
 
 def place_of(tensor: Any) -> str | None:
-    return None if (storage := storage_of(tensor)) is None else _places.get(storage)
+    storage = storage_of(tensor)
+    return "cpu" if is_on_host(storage) else "cuda" if storage in _on_device else None
 
 
 def mark(given: Any, place: str = "cuda") -> None:
     for tensor in tensors_in([given]):
         if (storage := storage_of(tensor)) is not None:
-            _places[storage] = place
+            hosts = on_host.get(WeakSet())
+            (hosts if place == "cpu" else _on_device).add(storage)
+            (_on_device if place == "cpu" else hosts).discard(storage)
 
 
 def tensors_in(values: Any) -> Iterator[Any]:
@@ -47,9 +53,9 @@ def place_among(values: Any) -> str | None:
 
 def mark_new(given: Any, place: str | None) -> None:
     for tensor in tensors_in([given]):
-        if place and (storage := storage_of(tensor)) is not None:
-            _places.setdefault(storage, place)
+        if place and not place_of(tensor):
+            mark(tensor, place)
 
 
 def is_on_host(storage: Any) -> bool:
-    return _places.get(storage) == "cpu"
+    return storage in on_host.get(())

@@ -290,3 +290,28 @@ def test_a_header_that_only_a_macro_names_is_not_taken_from_the_cache():
     for result, verdict in [("x", "safe"), ("-x", "unsafe")]:
         header = f"__device__ float g(float x) {{ return {result}; }}"
         assert judged(source, headers={"g.h": header}).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("shape", "outcome"),
+    [
+        ("{int8(1), int64(count), float32(0.5)}", "safe"),
+        ("{int8(1), int64(count), float32(0.6)}", "unsafe"),
+        ("{int64(count), float32(0.5)}", "has 24 bytes, and these fields 16"),
+        ("count", "is a structure of 24 bytes; write its fields"),
+    ],
+)
+def test_a_launch_spells_a_structure_and_leaves_out_defaults(shape, outcome):
+    source = """struct Shape { bool is_on; long size; float by; };
+    __global__ void k(const half* x, float* y, Shape shape, float by = 4.f, float* more = nullptr,
+                      uint3 at = make_uint3(0, 0, 0)) {
+        long i = blockIdx.x * blockDim.x + threadIdx.x + at.z;
+        if (shape.is_on && i < shape.size && !more) y[i] = (float)x[i] * shape.by * by;
+    }"""
+    candidate = {"cuda": source, "launch": {"args": {"y": "result", "shape": shape}}}
+    fields = {"candidate": candidate, "reference": "2*x", "dtype": "fp16"}
+    if outcome.endswith("safe"):
+        assert ulpgate.evaluate(**fields).verdict == outcome
+    else:
+        with pytest.raises(RequestError, match=outcome):
+            ulpgate.evaluate(**fields)

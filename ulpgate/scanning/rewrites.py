@@ -110,7 +110,7 @@ def error_with_rewrites(trials: Trials, kept: Nodes, sites: Sequence[Site]) -> f
     chosen = {site.nodes[-1]: site for site in sites if kept.isdisjoint(site.nodes)}
     if not chosen:
         return None
-    run, tables = trials.run(kept), dict[Implementation, Array]()
+    run, tables = trials.run(kept), dict[str, Array]()
     starts = {site.nodes[0] for site in chosen.values()}
 
     def steps() -> Iterator[int]:
@@ -128,7 +128,7 @@ def error_with_rewrites(trials: Trials, kept: Nodes, sites: Sequence[Site]) -> f
     return error.ruin.error if error.ruin and is_hidden else error.overall
 
 
-def _rewritten(site: Site, values: Array, run: Run, tables: dict[Implementation, Array]) -> Array:
+def _rewritten(site: Site, values: Array, run: Run, tables: dict[str, Array]) -> Array:
     assert run.rounding
     low, step = run.rounding.format, run.runtime.model.steps[site.nodes[-1]]
     length = math.prod(values.shape[axis] for axis in site.axes) if site.axes else 0
@@ -136,9 +136,9 @@ def _rewritten(site: Site, values: Array, run: Run, tables: dict[Implementation,
     lengths = {variable: length} if length else {}
     graph = lower(parse(given.formula or ""), low, low, given.options(), lengths)
     if not site.axes:
-        if given not in tables:
-            tables[given] = interpret(graph, {variable: _every_value(low)})[-1].ravel()
-        return np.asarray(tables[given][_codes(values, low)])
+        if (key := given.model_dump_json()) not in tables:
+            tables[key] = interpret(graph, {variable: _every_value(low)})[-1].ravel()
+        return np.asarray(tables[key][_codes(values, low)])
     rows = as_rows(run.rounding(values), site.axes)
     parts = np.array_split(rows, min(rows.size // _PART + 1, len(rows)))
     made = np.concatenate([interpret(graph, {variable: part})[-1] for part in parts])

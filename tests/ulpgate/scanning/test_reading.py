@@ -145,7 +145,7 @@ SUM_OF_ROWS = """last, y = Scan<num_scan_inputs = 1, body = rows (float[] sum, f
             " shape = ConcatFromSequence<axis = 0>(one) y = Reshape(x, shape)",
             True,
         ),
-        ("some = Optional(ones) w = OptionalGetElement(some) y = Mul(x, w)", True),
+        ("some = Optional(x) w = OptionalGetElement(some) y = Mul(x, w)", True),
         ('size = Shape(x) y = Resize<mode = "nearest">(x, "", "", size)', True),
         (SUM_OF_ROWS, False),
     ],

@@ -37,12 +37,26 @@ def test_a_plain_transposition(arch):
 
 
 @pytest.mark.parametrize(
+    ("arch", "dtype", "precision"),
+    [
+        ("sm_80", "float16", "tf32"), ("sm_90", "float32", "tf32"), ("sm_90", "float32", "ieee"),
+        ("sm_89", "float8_e4m3fn", "tf32"), ("sm_90", "float8_e5m2", "tf32"),
+    ],
+)  # fmt: skip
+def test_a_ragged_product_of_small_integers_is_exact(arch, dtype, precision):
+    a, b = (x.round().to(getattr(torch, dtype)) for x in normal((70, 112), (112, 48)))
+    with ulpgate.simulated_gpu(arch):
+        found = kernels.product(a, b, torch.float32, precision=precision)
+    assert torch.equal(found.double(), a.double() @ b.double())
+
+
+@pytest.mark.parametrize(
     ("arch", "scale", "cause"), [(80, 1, "rounding"), (90, 1, "rounding"), (90, 100, "overflow")]
 )
 def test_a_half_accumulator_is_blamed_on_its_tensor_core(arch, scale, cause):
     (a, b), tracker = (x * scale for x in normal((40, 256), (256, 48))), Tracker()
     with entered(SimulatedGpu(arch, tracker=tracker)):
-        found = kernels.product(a, b, total=tl.float16, stages=1).flatten()
+        found = kernels.product(a, b, total=tl.float16).flatten()
     exact = (a.double() @ b.double()).flatten()
     worst = int((found - exact).abs().argmax())
     culprit = tracker.culprit(found[worst:].data_ptr(), float(exact[worst]))

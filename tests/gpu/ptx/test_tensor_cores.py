@@ -238,3 +238,12 @@ def test_faults_and_refusals(body, kind, cause):
     with pytest.raises(KernelError, match=cause) as raised:
         matrices.run(body, np.zeros((64, 1), np.uint32), 2, 80)
     assert raised.type is kind
+
+
+def test_an_operand_may_not_be_overwritten_until_its_wgmma_is_waited_for():
+    operands, product, c = whole_operands((64, 8, 16), HALF)
+    overwrite = "bar.sync 0; setp.eq.u32 p, t, 0; @p st.shared.b32 [w+8192], -1;"
+    assert (by_wgmma(*operands, HALF, after=f"{COMMIT} {WAIT} 0; {overwrite}") == product + c).all()
+    with pytest.raises(KernelError) as raised:
+        by_wgmma(*operands, HALF, after=f"{COMMIT} {overwrite} {WAIT} 0;")
+    assert raised.value.other_location.line == raised.value.location.line - 1

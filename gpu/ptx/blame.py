@@ -29,6 +29,7 @@ _EXACT: dict[str, Callable[..., Any]] = {
 _SUMS = frozenset({"add", "sub", "fma", "mad"})
 _WITH_POLES = frozenset({"div", "rcp", "rsqrt", "lg2"})
 _MAX_OPERATIONS, _MAX_LINES, _MAX_STEPS = 300_000, 24, 2000
+_LONG_CHAIN = 5  # operations; a library function's polynomial makes one
 _MAGNIFIES = 16  # a sum cancels if its result is this much smaller than a term
 
 
@@ -205,10 +206,12 @@ def _main_error(
     ):
         return _culprit(flow, _cause(flow, source), source, exact)
 
+    reductions = _argument_reductions(flow, ancestry)
+
     def magnification(total: Operation) -> float:
         # Where a narrower format or a tensor core rounded, that is the thing to change.
         is_as_wide = source.opcode != "dot" and TYPE_BITS[source.type] >= TYPE_BITS[total.type]
-        if total.opcode not in _SUMS or not is_as_wide or through[total] < 0.5:
+        if total.opcode not in _SUMS or not is_as_wide or total in reductions:
             return 0
         inherited = through[total] - own[_line_of(total)][total]
         return (
@@ -221,6 +224,26 @@ def _main_error(
         found = _culprit(flow, "cancellation", total, exact)
         return found._replace(source=_evaluated(flow, source))
     return _culprit(flow, "rounding", source, exact)
+
+
+def _argument_reductions(flow: Dataflow, ancestry: list[Operation]) -> set[Operation]:
+    """Sums that seem to be a library function's, whose cancelling its caller cannot change.
+
+    They take off a whole number that was rounded on purpose, or a long chain follows in one call.
+    """
+    whole: set[Operation | None] = set()
+    for operation in ancestry:
+        makers = {item.maker for item in flow.inputs(operation)} - {None}
+        if _is_deliberate(operation, flow.inputs(operation)) or (makers and makers <= whole):
+            whole.add(operation)
+    found, chains = set(), defaultdict[Operation | None, int](int)
+    for operation in reversed(ancestry):
+        for _, maker in flow.inputs(operation):
+            if maker and maker.instruction.location == operation.instruction.location:
+                chains[maker] = max(chains[maker], chains[operation] + 1)
+            if maker in whole or chains[operation] >= _LONG_CHAIN:
+                found.add(operation)
+    return found
 
 
 def _line_of(operation: Operation) -> object:

@@ -1,6 +1,6 @@
 """A device's tensor cores beside the simulator's, on hard values. What a device gives is saved.
 
-Without `-m gpu` the simulator stands on both sides, which tests only the comparison itself.
+Without a device the simulator stands on both sides, which tests only the comparison itself.
 """
 
 from contextlib import nullcontext
@@ -21,7 +21,6 @@ INSTRUCTIONS = [
     pytest.param(
         by, (m, n, min(k, 16) if by is by_wmma else k), (inputs, inputs, total),
         id=f"{by.__name__[3:]}-{inputs}-{total}",
-        marks=[] if (inputs, total) == ("f16", "f32") else [pytest.mark.gpu],
     )
     for by, m, n in [(by_mma, 16, 8), (by_wmma, 16, 16), (by_wgmma, 64, 16)]
     for inputs, k in _K.items()
@@ -75,11 +74,7 @@ def test_an_instruction_gives_the_same_bits(gpu, save, by, shape, types):
 @pytest.mark.parametrize("side", ["simulator", pytest.param("device", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("name", "type"),
-    [
-        ("product", "bf16"),
-        ("attention", "f16"),
-        *(pytest.param("product", type, marks=pytest.mark.gpu) for type in ("f16", "tf32")),
-    ],
+    [*(("product", type) for type in ("f16", "bf16", "tf32")), ("attention", "f16")],
 )
 def test_a_triton_kernel_gives_the_same(side, save, name, type):
     torch, kernels = map(pytest.importorskip, ["torch", "benchmarks.tensor_cores"])

@@ -76,16 +76,13 @@ class Called(Candidate):
             for outcome in self.outcomes
         ]
 
-    def blame(self, inputs: Inputs, element: int) -> Blame | None:
+    def blame(self, inputs: Inputs, element: int, reference: float) -> Blame | None:
         if not self.is_simulated:
-            return None
-        given = self.run(as_columns(inputs))[0, element]
-        if given and np.isfinite(given):
             return None
         columns, position = self.batches.alone(as_columns(inputs))
         gpu = replace(self.batches.gpu, tracker=(tracker := Tracker()))
         results = replace(self.batches, gpu=gpu).once(columns, size_of(columns))
-        culprit = tracker.culprit(results[position, element:].ctypes.data)
+        culprit = tracker.culprit(results[position, element:].ctypes.data, reference)
         return blame_for(culprit, gpu.record.lines) if culprit else None
 
     def in_tail(self, tail: Tail | None) -> "Called":

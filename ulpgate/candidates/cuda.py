@@ -275,7 +275,7 @@ class Ptx(_OneKernel):
 
 
 class _SimulatedFormula(Called):
-    def blame(self, inputs: Inputs, element: int) -> None:
+    def blame(self, inputs: Inputs, element: int, reference: float) -> None:
         """The formula's own operations tell more than generated lines."""
 
     def node_values(self, inputs: Columns) -> list[Array] | None:

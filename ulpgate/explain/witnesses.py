@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ulpgate.approximations.numbers import reals
 from ulpgate.approximations.numbers.formats import Array
 from ulpgate.approximations.semantics.interpreter import interpret
 from ulpgate.explain.causes import REASONS, Diagnosis
@@ -21,6 +22,7 @@ from ulpgate.sweep.case import Case
 from ulpgate.sweep.runner import CaseRunner
 from ulpgate.sweep.verdict import SEVERITY_OF_RANK
 
+_OF_FINITE_ERRORS: tuple[Cause, ...] = ("cancellation", "rounding")
 _MOST_SUSPECTS = 32
 _WORK = 40_000
 
@@ -117,7 +119,12 @@ def _witness(
 def _blame(point: EvaluatedPoint, violates: bool, known: Container[Cause]) -> Blame:
     """Where it does not violate, the result is within tolerance and only its bits differ."""
     side, y = point.runner.case.sides[0], point.results[0]
-    if own := side.blame(point.inputs, point.element):
+    if side.is_simulated and not side.lowered and y and math.isfinite(y):
+        # Tracing a finite result through a kernel is slow, so one such witness must do.
+        for told in (cause for cause in _OF_FINITE_ERRORS if cause in known):
+            return Blame(told, "")
+    reference = reals.to_double(point.target) if violates else math.nan
+    if own := side.blame(point.inputs, point.element, reference):
         return own
     if not side.lowered or (values := _traced(point)) is None:
         kinds: dict[Cause, bool] = {

@@ -45,7 +45,7 @@ class Candidate:
     def run_blocks(self, blocks: Blocks) -> Array:
         return self.run(blocks.inputs())
 
-    def blame(self, inputs: Inputs, element: int) -> Blame | None:
+    def blame(self, inputs: Inputs, element: int, reference: float) -> Blame | None:
         """Its own account of a wrong result, where it has a better one than `lowered` gives."""
         return None
 

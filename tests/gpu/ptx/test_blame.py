@@ -3,7 +3,9 @@
 import math
 
 import numpy as np
+import pytest
 
+import ulpgate
 from ulpgate.cpu.backend import CpuBackend
 from ulpgate.gpu.compiler import compile_apart
 from ulpgate.gpu.ptx.blame import Tracker
@@ -92,3 +94,38 @@ def test_an_overflow_is_found_behind_a_finite_result():
     if (t == 0) y[0] = 1 + 90000 / square;"""
     found = blamed([body], np.full(32, 300, np.float16), 2, "half")
     assert found == ("overflow", "float square = __half2float(__hmul(x[t], x[t]));")
+
+
+def test_a_report_names_the_line_of_a_finite_error():
+    source = """__global__ void variance(const float* x, float* y, int n) {
+        float sum = 0, squares = 0;
+        for (int i = 0; i < n; i++) {
+            float v = x[blockIdx.x * n + i];
+            sum += v, squares += v * v;
+        }
+        y[blockIdx.x] = squares / n - (sum / n) * (sum / n);
+    }"""
+    candidate = {"cuda": source, "launch": {"block": 1, "args": {"y": "result", "n": "n"}}}
+    fields = {"reference": "mean((x - mean(x))**2)", "dtype": "fp32"}
+    report = ulpgate.evaluate(candidate=candidate, points={"x": [near(100, 1).tolist()]}, **fields)
+    (witness,) = report.results[0].witnesses
+    assert (witness.cause, witness.line) == ("cancellation", 7)
+    assert "magnifies the fp32 rounding at line 5" in report.results[0].summary
+    assert float(witness.trace[-1].exact) == pytest.approx(near(100, 1).astype(float).var())
+
+
+@pytest.mark.parametrize(
+    ("call", "x", "exact", "cause"),
+    [
+        ("expf(-v)", 7.1, lambda t: math.exp(-t), "rounding"),
+        ("sinf(v)", 1.7724, math.sin, "rounding"),
+        ("logf(v)", 1.0003, math.log, "rounding"),
+        ("(v - 1) / (v + 1)", 1.0003, lambda t: (t - 1) / (t + 1), "cancellation"),
+    ],
+)
+def test_a_library_functions_own_cancelling_is_not_blamed(call, x, exact, cause):
+    lines = {"rounding": "float v = __fmul_rn(x[0], x[0]);", "cancellation": f"y[0] = {call};"}
+    body = "\n".join(["", *lines.values()])
+    given = np.full(1, x, np.float32)
+    found = blamed([body], given, exact(float(given[0]) ** 2))
+    assert found == (cause, lines[cause])

@@ -139,6 +139,20 @@ def test_a_masked_row_is_judged_where_the_baseline_has_a_value():
     assert judged(guarded, baseline=guarded, **fields).verdict == "likely_safe"
 
 
+@pytest.mark.parametrize(
+    ("body", "fields"), [("softmax(x)", {"length": 8, "samples": 64}), ("x/abs(x)", {})]
+)
+@pytest.mark.parametrize("guard", ["nan_to_num({})", "p = {}; where(isnan(p), 0, p)"])
+def test_a_guard_in_the_reference_must_be_kept_too(guard, body, fields):
+    bare, guarded = ({"formula": text, **WIDE} for text in (body, guard.format(body)))
+    assert judged(bare, reference=guarded["formula"], **fields).severity == "critical"
+    assert judged(guarded, reference=guarded["formula"], **fields).severity is None
+
+
+def test_a_lone_softmax_need_not_guard_a_wholly_masked_row():
+    assert judged({"formula": SOFTMAX, **WIDE}, length=8, samples=64).verdict == "likely_safe"
+
+
 def test_minus_infinity_that_reaches_an_output_is_no_mask():
     quantiser = "s = max(amax(abs(x)), 1e-10); (x/s)*s"
     assert judged(quantiser, "fp32", reference="x", length=8, samples=256).severity == "edge"

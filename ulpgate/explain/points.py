@@ -142,7 +142,7 @@ class EvaluatedPoint:
         output, y, exact = self.runner.case.output, self.results[side], self.target
         double = reals.to_double(exact)
         if math.isnan(y) and math.isnan(double) and (rule := self.runner.case.nan_rule):
-            return (math.inf, math.inf) if rule.is_regression else (0.0, 0.0)
+            return (math.inf, math.inf) if rule.regresses != "never" else (0.0, 0.0)
         if not math.isfinite(y) or not math.isfinite(double):
             nearest = float(output.round(double)) if not output.is_integer else double
             return (

@@ -101,8 +101,18 @@ class Case:
         if not is_partial or self.output.is_integer or not (graph := self._nearest_formula()):
             return None
         steps = sum(bool(node.args) and node.op not in CONVERSIONS for node in graph.nodes)
-        is_alone = self.is_own_reference and len(self.sides) == 1
-        return NanRule(graph, is_alone and steps > 1, is_given)
+        if len(self.sides) == 1 and self.is_own_reference and steps > 1:
+            return NanRule(graph, "finite" if is_given else "indeterminate")
+        return NanRule(graph, "always" if len(self.sides) == 1 and self._guards_nan() else "never")
+
+    def _guards_nan(self) -> bool:
+        """Whether the reference ends by replacing NaN, though an exact value is never one."""
+        if not self.request.reference:
+            return False
+        nodes = read(self.request.reference, self.request.varied()).graph.nodes
+        last = next(node for node in nodes[::-1] if node.op not in ("cast", "type_as"))
+        test = nodes[last.args[0]] if last.op == "where" else last
+        return test.op == "isnan" and test is not last and test.args[0] != last.args[1]
 
     def _nearest_formula(self) -> Graph | None:
         """The candidate's graph. For code that has none, the reference's formula stands in."""

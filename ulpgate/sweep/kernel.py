@@ -19,9 +19,10 @@ from ulpgate.reference.balls import Ball
 from ulpgate.reference.bounded import Bounded
 from ulpgate.reference.taylor import PIECE_WIDTH
 from ulpgate.schema.request import ROLES
+from ulpgate.sweep.expected import Expected, is_far, is_tight
 from ulpgate.sweep.integer_scoring import IntegerScorer
 from ulpgate.sweep.nan_origins import Followed, NanOrigins
-from ulpgate.sweep.scoring import Expected, Scorer, ScoringOptions, is_far, is_tight
+from ulpgate.sweep.scoring import Scorer, ScoringOptions
 from ulpgate.sweep.statistics import NAN_FLAGS
 
 # Of a precondition only the sign is read, and an exponential scale does not change that.
@@ -40,8 +41,9 @@ class NanRule:
     """How to judge the candidate's NaN where the reference has no value."""
 
     graph: Graph  # the candidate's, or one that stands for its code
-    is_regression: bool  # through 0/0 or its like, on finite inputs
-    has_given_points: bool  # on which it is then one through anything
+    # When it is a regression: never, from finite inputs through 0/0 or its like, from finite
+    # inputs through anything, or always.
+    regresses: Literal["never", "indeterminate", "finite", "always"]
 
 
 @dataclass(frozen=True)
@@ -160,7 +162,8 @@ class _Assembler:
         )
         graphs, origins = list(spec.implementations), None
         if rule := spec.nan_rule:
-            domain = NanOrigins(builder, rounded(rule.graph), rule.has_given_points)
+            minds_inputs = rule.regresses in ("indeterminate", "finite") and spec.layout != "grid"
+            domain = NanOrigins(builder, rounded(rule.graph), minds_inputs)
             origins, graphs[0] = Walker(builder, domain, load), None
         results = [Walker(builder, rounded(graph), load) if graph else None for graph in graphs]
         in_tiers = spec.layout == "grid" and not spec.scoring.output.is_integer
@@ -205,13 +208,15 @@ class _Assembler:
         if not self.spec.variables:  # a scorer
             buffers = {name: builder.buffer(f"given.{name}", "bool") for name in NAN_FLAGS}
             return {name: builder.load(buffer, at) for name, buffer in buffers.items()}
-        flags = {"is_indeterminate": followed.is_indeterminate} if followed else {}
-        if followed and rule and rule.is_regression:
-            is_given = rule.has_given_points
-            flags["nan_regresses"] = (
-                followed.has_finite_inputs if is_given else followed.is_indeterminate
-            )
-        return flags
+        if not followed or not rule:
+            return {}
+        regresses = {
+            "never": builder.const(False, "bool"),
+            "indeterminate": followed.has_finite_inputs & followed.is_indeterminate,
+            "finite": followed.has_finite_inputs,
+            "always": builder.const(True, "bool"),
+        }[rule.regresses]
+        return {"is_indeterminate": followed.is_indeterminate, "nan_regresses": regresses}
 
     def write_values(
         self, at: Value, sides: dict[str, Computed], exact: dict[str, Ball], flags: dict[str, Value]

@@ -2,8 +2,7 @@
 
 import math
 import operator
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial, reduce
 
 from ulpgate.approximations.codegen.implementation import Computed
@@ -15,6 +14,7 @@ from ulpgate.reference.balls import Ball
 from ulpgate.reference.pointwise import FAR
 from ulpgate.schema.request import ROLES
 from ulpgate.schema.tolerance import GROSS, Tolerance, major_tolerance
+from ulpgate.sweep.expected import Expected, is_far, is_tight
 from ulpgate.sweep.statistics import HISTOGRAM_EDGES, KINDS, NAN_FLAGS, OUTPUTS
 
 # A bound is a sum of under 2**20 terms, each rounded by a relative 2**-53 at most.
@@ -30,30 +30,6 @@ class ScoringOptions:
     tolerances: tuple[Tolerance, ...]  # the request's, then the presets
     parity: bool
     has_rows: bool = False
-
-
-@dataclass(frozen=True)
-class Expected:
-    """What the exact formulas give at one input, as balls with no scale."""
-
-    reference: Ball
-    scale: Ball | None = None
-    precondition: Ball | None = None
-    tight: Value | None = None  # `is_tight` of the reference, if that is known already
-    is_masked: Value | None = None  # the row holds -inf, and is judged only where r is finite
-    nan_flags: Mapping[str, Value] = field(default_factory=dict)  # named as in NAN_FLAGS
-
-
-def is_tight(reference: Ball, output: Format) -> Value:
-    """Whether the bound is under 2**-12 ULP, a quarter of what the figures are good to."""
-    size = (abs(reference.value) > output.least_normal).select(
-        abs(reference.value), output.least_normal
-    )
-    return reference.error < size * 2.0 ** -(output.precision + 12)
-
-
-def is_far(reference: Ball) -> Value:
-    return (abs(reference.value) - reference.error > FAR) & reference.value.is_finite()
 
 
 class Scorer:
@@ -94,14 +70,16 @@ class Scorer:
         if test := expected.precondition:
             admitted = ~test.has_sign | (abs(test.value) > 0)
             reference = balls.unknown_unless(test.has_sign, reference)
-        if expected.is_masked is not None:
-            is_special = reference.is_exact & ~reference.value.is_finite()
-            if "baseline" in self.results:
-                is_special &= ~(reference.value.is_nan() & self.ball("baseline").value.is_finite())
-            admitted &= ~(expected.is_masked & is_special)
         self.nan_flags |= expected.nan_flags
         for name, value in self.nan_flags.items():
             self.show(name, value)
+        if expected.is_masked is not None:
+            has_stand_in = self.is_failing_nan()
+            if "baseline" in self.results:
+                has_stand_in = self.ball("baseline").value.is_finite()
+            is_special = reference.is_exact & ~reference.value.is_finite()
+            is_special &= ~(reference.value.is_nan() & has_stand_in)
+            admitted &= ~(expected.is_masked & is_special)
         self.flag("excluded", ~admitted)
         self.show("reference", reference.value)
         self.show("bound", balls.without_tail(reference).error * _SAFETY)
@@ -128,6 +106,9 @@ class Scorer:
         if "baseline" in self.results:
             with builder.when((admitted if self.options.parity else judged) & ~self.same_bits()):
                 self.compare_sides()
+
+    def is_failing_nan(self) -> Value:
+        return self.ball("candidate").value.is_nan() & self.nan_flags["nan_regresses"]
 
     def errors_under_the_bound(self, reference: Ball, admitted: Value) -> None:
         """2**100 + 2**40 is off by 2**40, which only the reference's second double shows."""
@@ -223,7 +204,7 @@ class Scorer:
             reference = balls.choose(no_value, self.ball("baseline"), reference)
         gives_nan = self.ball("candidate").value.is_nan()
         # Beside any number NaN is an infinite error, so zero can stand in for r.
-        is_regression = no_value & gives_nan & self.nan_flags["nan_regresses"]
+        is_regression = no_value & self.is_failing_nan()
         reference = balls.choose(is_regression, balls.exact(self.builder.const(0)), reference)
         undefined = no_value & reference.value.is_nan()
         self.flag("undecided", ~decided)

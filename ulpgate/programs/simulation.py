@@ -5,13 +5,38 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from importlib import import_module
+from importlib.machinery import PathFinder
 from importlib.util import find_spec
+from pkgutil import resolve_name
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from ulpgate.programs.device import SimulatedGpu, in_force
 from ulpgate.schema.errors import RequestError
 from ulpgate.schema.fields import Arch
+
+
+class _OnImport:
+    """Applies patches until `stack` closes, once a module that is slow to import is there."""
+
+    def __init__(self, module: str, patches: str, stack: ExitStack) -> None:
+        self._module, self._patches, self._stack = module, f"{__package__}.{patches}", stack
+        if module in sys.modules:
+            self._apply()
+        else:
+            sys.meta_path.insert(0, self)
+            stack.callback(sys.meta_path.remove, self)
+
+    def _apply(self) -> Any:
+        return self._stack.enter_context(resolve_name(self._patches).applied())
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        spec: Any = PathFinder.find_spec(name, path) if name == self._module else None
+        if spec:
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (execute(module), self._apply())
+        return spec
 
 
 def arch_number(arch: str | int) -> int:
@@ -41,15 +66,15 @@ def entered(gpu: SimulatedGpu, passes_for_device: bool = True) -> Iterator[None]
     with ExitStack() as stack:
         stack.callback(in_force.reset, in_force.set(gpu))
         if "torch" in sys.modules:
-            from ulpgate.programs.cuda.extensions import SIMULATED_BUILDS
             from ulpgate.programs.torch.host_tensors import host_tensors
 
-            stack.enter_context(SIMULATED_BUILDS.applied())
+            _OnImport("torch.utils.cpp_extension", "cuda.extensions:SIMULATED_BUILDS", stack)
             stack.enter_context(host_tensors(passes_for_device))
             if _is_installed("triton"):  # a wrapper may import it only when it is called
                 from ulpgate.programs.triton.driver import SIMULATED_DRIVER
 
                 stack.enter_context(SIMULATED_DRIVER.applied())
+                _OnImport("torch._inductor.async_compile", "triton.inductor:GENERATED_FILES", stack)
         yield
 
 

@@ -179,6 +179,13 @@ class _Driver:
 _tuners: WeakKeyDictionary[SimulatedGpu, dict[Any, Any]] = WeakKeyDictionary()
 
 
+def in_order_of_speed(gpu: SimulatedGpu, configs: Sequence[Any]) -> list[Any]:
+    """That of `gpu.outcome` comes first, and each other is noted as an outcome."""
+    gpu.record.outcomes.update({Outcome(AUTOTUNING, at): None for at in range(1, len(configs))})
+    first = gpu.outcome.choice % len(configs) if gpu.outcome.subject == AUTOTUNING else 0
+    return [*configs[first:], *configs[:first]]
+
+
 def _tuner_on(gpu: SimulatedGpu, shared: Any) -> Any:
     """A copy that has tuned nothing yet, and finds fastest the configuration of `gpu.outcome`.
 
@@ -189,10 +196,8 @@ def _tuner_on(gpu: SimulatedGpu, shared: Any) -> Any:
 
     def prune_configs(keywords: dict[str, Any]) -> list[Any]:
         nonlocal has_winner
-        has_winner, configs = False, Autotuner.prune_configs(tuner, keywords)
-        gpu.record.outcomes.update({Outcome(AUTOTUNING, at): None for at in range(1, len(configs))})
-        first = gpu.outcome.choice % len(configs) if gpu.outcome.subject == AUTOTUNING else 0
-        return [*configs[first:], *configs[:first]]
+        has_winner = False
+        return in_order_of_speed(gpu, Autotuner.prune_configs(tuner, keywords))
 
     def do_bench(run: Callable[[], None], quantiles: Sequence[float]) -> list[float]:
         nonlocal has_winner

@@ -42,11 +42,11 @@ class _WorkerSlot:
 
 _SLOTS = (
     _WorkerSlot(takes_short=True, niceness=SHORT_NICENESS, is_prestarted=True),
-    _WorkerSlot(takes_short=False, niceness=LONG_NICENESS),
+    _WorkerSlot(takes_short=False, niceness=LONG_NICENESS, is_prestarted=True),
     # For when a job that looked short is not.
     _WorkerSlot(takes_short=True, niceness=SHORT_NICENESS, patience=1.5, is_kept_warm=False),
 )
-_IDLE_SECONDS = 10.0
+_IDLE_SECONDS, _LOADING_SECONDS = 10.0, 60.0
 # The engine leaves the libraries until their first use, which the first job would wait for.
 _PRELOADED = (evaluations.__name__, "ml_dtypes", "scipy.special")
 
@@ -95,6 +95,7 @@ class Jobs:
             row["id"]: Job(row["id"], row["key"], bool(row["is_short"]), row["starts"])
             for row in store.unfinished()
         }
+        self._loaded = {slot: threading.Event() for slot in _SLOTS if slot.is_prestarted}
         self._threads = [
             threading.Thread(target=self._work, args=(slot,), daemon=True) for slot in _SLOTS
         ]
@@ -109,6 +110,11 @@ class Jobs:
             self._requeue(job)
         for thread in self._threads:
             thread.start()
+
+    def wait_until_loaded(self) -> None:
+        """Until the workers that start ahead of their jobs have imported the engine."""
+        for loaded in self._loaded.values():
+            loaded.wait()
 
     def stop(self) -> None:
         """Running jobs go back to the queue, for the next server on this store."""
@@ -174,6 +180,10 @@ class Jobs:
 
     def _work(self, slot: _WorkerSlot) -> None:
         worker = Worker(slot.niceness, _PRELOADED)
+        if slot.is_prestarted:
+            with suppress(OSError, Failure):  # the first job will meet the error, and report it
+                worker.call(int, (), _LOADING_SECONDS)
+            self._loaded[slot].set()
         while not self._is_stopping:
             if slot.is_prestarted:
                 with suppress(OSError):  # the next job will meet the error, and report it

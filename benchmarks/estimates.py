@@ -26,6 +26,7 @@ def of_rows(operations: int, length: int) -> dict[str, Any]:
 REQUESTS: dict[str, dict[str, Any]] = {
     "GELU, fp16": {"approximation": "migraphx.gelu_erf"},
     "GELU, fp16, with repairs": {"approximation": "migraphx.gelu_erf", "repair": True},
+    "GELU, fp16, simulated": {"approximation": "migraphx.gelu_erf", "backend": "simulator"},
     "GELU, 2^28 of fp32": {
         "approximation": "migraphx.gelu_erf",
         "dtype": "fp32",

@@ -22,6 +22,7 @@ import psutil
 from ulpgate.service.jobs import evaluations
 from ulpgate.service.jobs.admission import Admission
 from ulpgate.service.jobs.queue import new_id
+from ulpgate.service.jobs.records import Work
 from ulpgate.service.jobs.store import Store
 from ulpgate.service.settings import Settings
 
@@ -120,7 +121,8 @@ def fill(data: Path, count: int) -> None:
     fields = {"approximation": ENTRIES[0], "dtype": "fp16", "backend": "cpu"}
     settings = Admission(Settings()).job_settings
     accepted = evaluations.accept(fields, data, settings)
-    finished = evaluations.judge(new_id(), fields, None, settings, lambda fraction: None)
+    work = Work(new_id(), fields, Path(), None, settings, float("inf"))
+    finished = evaluations.run(work, lambda fraction: None)
     with closing(Store(data)) as store:
         for _ in range(count):
             store.add(report_id := new_id(), accepted)

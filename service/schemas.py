@@ -18,7 +18,7 @@ def _without_mark(given: Any) -> Any:
     return given.removeprefix("\ufeff") if isinstance(given, str) else given
 
 
-_Source = Annotated[str, Field(max_length=1_000_000, pattern=r"\S"), BeforeValidator(_without_mark)]
+_Source = Annotated[str, Field(max_length=1_000_000), BeforeValidator(_without_mark)]
 _Name = Annotated[str, Field(max_length=200, pattern=r"^[\w.]+$")]
 
 

@@ -12,7 +12,7 @@ from ulpgate.plan.frontends.catalogue import load_catalogue, matching
 from ulpgate.request_files import TENSOR_FILE, load_request, read_tensor
 from ulpgate.schema.arrays import is_array
 from ulpgate.schema.errors import RequestError
-from ulpgate.schema.fields import CODE_FIELDS
+from ulpgate.schema.fields import CODE_FIELDS, folded
 from ulpgate.schema.implementation import Launch
 from ulpgate.service.cli.request_flags import OPTIONS
 
@@ -51,9 +51,19 @@ def request_fields(
         texts = _assignments("points", flags["points"], "x=VALUES")
         if files := [name for name, given in typed["points"].items() if is_array(given)]:
             fields["origins"] = fields.get("origins", {}) | {name: texts[name] for name in files}
-    if options:
-        fields["candidate"] = _candidate(fields, catalogue, next(iter(options))) | options
-    return fields
+    if not options:
+        return fields
+    if (candidate := _candidate(fields, catalogue)) is not None:
+        return fields | {"candidate": candidate | options}
+    # The simulator gives CUDA's functions to every entry, on both sides. So does a GPU.
+    if options.keys() == {"library"} and folded(options["library"]) == "cuda":
+        return (
+            fields if folded(fields.get("backend")) == "gpu" else fields | {"backend": "simulator"}
+        )
+    raise RequestError(
+        f"--{next(iter(options.keys() - {'library'} or options)).replace('_', '-')}",
+        "it applies to one formula: give --candidate, or a single entry that has no variants",
+    )
 
 
 @contextmanager
@@ -74,7 +84,7 @@ def pointing_into(fields: dict[str, Any]) -> Iterator[None]:
         raise
 
 
-def _candidate(fields: dict[str, Any], catalogue: Path | None, option: str) -> dict[str, Any]:
+def _candidate(fields: dict[str, Any], catalogue: Path | None) -> dict[str, Any] | None:
     """The candidate that option flags add to, which may be a catalogue entry's."""
     if (given := fields.get("candidate")) is not None:
         return given if isinstance(given, dict) else {"formula": given}
@@ -82,10 +92,7 @@ def _candidate(fields: dict[str, Any], catalogue: Path | None, option: str) -> d
         first, *others = matching(load_catalogue(catalogue), pattern.strip().lower().split(","))
         if not others and not any(variant.request.candidate for variant in first.variants):
             return dict(first.request.as_json()["candidate"])
-    raise RequestError(
-        f"--{option.replace('_', '-')}",
-        "it applies to one formula: give --candidate, or a single entry that has no variants",
-    )
+    return None
 
 
 def _implementation(field: str, texts: list[str]) -> Any:

@@ -27,6 +27,9 @@ from ulpgate.service.jobs.records import (
 )
 from ulpgate.service.schemas import PROGRAMS, CompareRequest
 
+# In an upload. The compiler's cache leaves a path out of its keys up to a folder of this name.
+FOLDER = "ulpgate-sources-upload"
+
 
 def compare(
     programs: dict[str, str],
@@ -72,8 +75,11 @@ def accept(request: CompareRequest, uploads: Path, settings: JobSettings) -> Acc
 
 def run(work: Work, progress: Progress) -> Finished:
     """In a process of its own, since the programs open their files by relative paths."""
+    from ulpgate.programs.cuda.nvcc import confine_includes
+
     request, key = CompareRequest(**work.fields), _key(work.fields, work.uploads, work.settings)
-    os.chdir(work.uploads)
+    os.chdir(work.uploads / FOLDER)
+    confine_includes(Path.cwd())
     programs = {
         role: ":".join(filter(None, [f"{role}.py", getattr(request, f"{role}_name")]))
         for role in PROGRAMS
@@ -99,7 +105,7 @@ def _defined_names(role: str, source: str) -> list[str]:
         raise RequestError(role, f"it is not valid Python: {error.msg}", position) from None
     except (ValueError, RecursionError, MemoryError) as error:
         raise RequestError(role, f"it cannot be read as Python: {explain(error)}") from None
-    if len(statements) == 1 and isinstance(statements[0], ast.Expr | ast.AnnAssign):
+    if all(isinstance(one, ast.Expr | ast.AnnAssign) for one in statements):
         raise RequestError(role, "it defines nothing; send the Python source, not a file's name")
     named = [one.name for one in statements if isinstance(one, ast.FunctionDef | ast.ClassDef)]
     return [name for name in named if name not in ("get_inputs", "get_init_inputs")]

@@ -16,7 +16,9 @@ _EXACT_SECONDS = 20e-6  # for each element of each operation: witnesses are chec
 _BASE_BYTES = 400 << 20
 _EXACT_BYTES = 330  # for each element of each operation
 _SCORING_OPERATIONS = 20
-_SOURCE_OPERATIONS = 200  # code that has no graph is called, or simulated
+# For each side that is called or simulated, and so is compiled apart from the scorer.
+_SOURCE_OPERATIONS = 200
+_SOURCE_SECONDS = 3.0
 _SWEEPS_WITH_REPAIR = 4
 
 
@@ -50,10 +52,14 @@ def _of_case(case: Case) -> Estimate:
     graphs = [*case.exact.values(), *(side.graph for side in case.sides if side.graph)]
     nodes = [node for graph in graphs for node in graph.nodes]
     elements = sum(node.length for node in nodes)
-    without_graph = sum(side.graph is None for side in case.sides)
-    operations = len(nodes) + _SCORING_OPERATIONS + _SOURCE_OPERATIONS * without_graph
+    is_simulated = case.request.backend == "simulator"
+    as_code = sum(
+        is_simulated or side.graph is None or side.given.library == "cuda" for side in case.sides
+    )
+    operations = len(nodes) + _SCORING_OPERATIONS + _SOURCE_OPERATIONS * as_code
     seconds = (
         _CASE_SECONDS
+        + _SOURCE_SECONDS * as_code
         + _COMPILE_SECONDS * len(nodes)
         + _SWEEP_SECONDS * operations * case.work
         + _EXACT_SECONDS * elements

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ulpgate.api import Progress
-from ulpgate.render.comparisons import comparison_document
+from ulpgate.render.comparisons import comparison_document, trial_rows
 from ulpgate.render.document import to_markdown
 from ulpgate.render.scans import scan_document
-from ulpgate.render.tables import as_csv, as_markdown
+from ulpgate.render.tables import as_csv, as_markdown, csv_text
 from ulpgate.schema.comparison import ComparisonReport
 from ulpgate.schema.report import Report
 from ulpgate.schema.scan import ScanReport
@@ -31,6 +31,7 @@ KINDS = {
         ComparisonReport,
         comparisons.run,
         {
+            "csv": lambda report: csv_text(trial_rows(report)),
             "markdown": lambda report: to_markdown(comparison_document(report)),
         },
     ),

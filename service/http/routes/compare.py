@@ -63,10 +63,11 @@ def add_compare(app: FastAPI, context: Context, reader: ReportReader) -> None:
         """Judge a tensor program against its PyTorch baseline. The server must allow source."""
 
         async def accept(uploads: Path) -> Accepted:
+            folder = uploads / comparisons.FOLDER
             if is_upload(request.headers):
                 fields = await saved_form(
                     request,
-                    lambda form: comparison_fields(form, uploads, settings),
+                    lambda form: comparison_fields(form, folder, settings),
                     max_files=MAX_FILES,
                     max_part_size=settings.max_body,
                 )
@@ -75,7 +76,7 @@ def add_compare(app: FastAPI, context: Context, reader: ReportReader) -> None:
             admission.require_source("candidate")
             return await to_thread.run_sync(
                 lambda: comparisons.accept(
-                    saved_comparison(fields, uploads), uploads, admission.job_settings
+                    saved_comparison(fields, folder), uploads, admission.job_settings
                 ),
                 limiter=context.heavy,
             )

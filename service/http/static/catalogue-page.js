@@ -113,8 +113,8 @@ export async function cataloguePage({ view, query, signal }) {
     capabilities.catalogue_errors.map((fault) =>
       h("p.problem", { role: "alert" }, h("strong", "Left out: "), fault),
     ),
-    h("div.title", filters, functionsSwitch()),
-    h("div.title", buttons.element, totals),
+    filters,
+    h("div.title", h("div.actions", functionsSwitch(), buttons.element), totals),
     tables,
     bar.element,
   );

@@ -34,7 +34,7 @@ function comparisonForm() {
     ),
     h(
       "div.card.field-grid",
-      fields.filesField("files", "Further files", "such as .cu and headers"),
+      fields.filesField("files", "Further files", ".cu, headers"),
       fields.rangesField("that trials stay inside", "Add an argument"),
       fields.switchField("backward", "Also judge the gradients"),
     ),

@@ -123,7 +123,10 @@ export function errorCurve(result, axis, { measure, isGiven }, colours, width) {
     isUlp ? ULP_FLOOR : 1,
     ...(isUlp ? levels.map(([, level]) => level) : values.filter(Boolean)),
   );
-  const floor = 10 ** Math.floor(Math.log10(leastShown));
+  // An error far under the least subnormal would only squeeze the rest of the curve.
+  const { minExponent, precision } = FORMATS[result.output_dtype];
+  const leastError = isUlp || !precision ? 0 : 2 ** (minExponent - precision);
+  const floor = 10 ** Math.floor(Math.log10(Math.max(leastShown, leastError)));
   const yaxis = logAxis(isUlp ? "worst error, ULP" : "worst absolute error", values, floor);
   const lanes = LANES.map((lane) => ({
     ...lane,

@@ -1,12 +1,9 @@
 // Generated rows: where each family fails.
 
-import { runsOf } from "./bin-axis.js";
 import { toleranceLevels } from "./error-curve.js";
 import { fill, h, section, toggles } from "./dom.js";
 import { count, counted, errorSize, short, toNumber } from "./numbers.js";
 import { faded, levelLine, logAxis, plain, plot, sideStyle, ULP_FLOOR } from "./plot.js";
-
-const MOST_RUNS = 2;
 
 const isUnjudged = (level) => level.judged === 0;
 
@@ -28,20 +25,14 @@ function levelStrip(family) {
   return h("span.strip", { "aria-hidden": "true" }, bars);
 }
 
-/** Read from the levels, since a family may fail below a level, above one, or both. */
-function failingLevels({ parameter, levels }) {
-  const runs = runsOf([...levels.keys()].filter((index) => levels[index].regressions));
-  const at = (index) => short(levels[index].level, 3);
-  const text = ([start, length]) => {
-    const [isFirst, isLast] = [start === 0, start + length === levels.length];
-    if (isFirst && isLast) return "at every level";
-    if (isFirst) return `up to ${at(length - 1)}`;
-    if (isLast) return `from ${at(start)}`;
-    return length === 1 ? `at ${at(start)}` : `${at(start)} to ${at(start + length - 1)}`;
-  };
-  if (runs.length <= MOST_RUNS) return `${parameter} ${runs.map(text).join(", and ")}`;
-  const [start, length] = runs.at(-1);
-  return `${parameter} at some levels, ${at(runs[0][0])} to ${at(start + length - 1)}`;
+/** The report's onset, and a count of the failing levels that it does not speak for. */
+function failingLevels({ parameter, onset, direction, levels }) {
+  if (direction === "every") return `${parameter} at every level`;
+  const isCovered = ({ level }) =>
+    ({ from: level >= onset, "up to": level <= onset })[direction] ?? level === onset;
+  const others = levels.filter((level) => level.regressions && !isCovered(level)).length;
+  const rest = others ? `, and ${counted(others, "other level")}` : "";
+  return `${parameter} ${direction ?? "at"} ${short(onset, 3)}${rest}`;
 }
 
 function onsetText(family) {

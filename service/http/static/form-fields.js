@@ -137,7 +137,7 @@ export function formatsField() {
 function rowsField(group, legend, addLabel, rowOf) {
   const list = h("div.page.tight");
   const build = (row, number) => {
-    const variable = text(`${row}.name`, { "aria-label": "Variable", placeholder: "variable" });
+    const variable = text(`${row}.name`, { "aria-label": "Variable", placeholder: "name" });
     const onclick = () => {
       removeRow(group, number);
       draw();

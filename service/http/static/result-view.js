@@ -48,6 +48,7 @@ function headCard(result) {
 
 function figuresCard(result) {
   const { candidate, baseline } = result;
+  const everyday = hasFiniteResults(candidate) ? candidate.everyday_max_ulp : null;
   const isWhole = result.exhaustive && !result.stopped_early;
   const coverage = result.stopped_early ? "until it stopped" : isWhole ? "all judged" : "sampled";
   const unlessNone = (number) => number > 0 && count(number);
@@ -61,6 +62,7 @@ function figuresCard(result) {
       ["regressions", count(result.regressions)],
       ["improvements", baseline && count(result.improvements)],
       ["differ in bits", baseline && count(result.differences)],
+      ["worst ULP on everyday rows", everyday != null && errorSize(everyday)],
       ["worst finite ULP", hasFiniteResults(candidate) && worstError],
       ["NaN", unlessNone(candidate.nan)],
       ["overflow", unlessNone(candidate.overflow)],
@@ -86,7 +88,7 @@ function requestCard(report, index) {
     candidate: source(request.candidate, result.witnesses),
     reference: reference && (isBaseline ? "the baseline, evaluated exactly" : source(reference)),
     inputs: report.request.points
-      ? "the given points"
+      ? Object.values(report.request.origins ?? {}).join(", ") || "the given points"
       : rangesText(request.ranges) || "any finite value",
     tolerance: preset + toleranceText(result.tolerance),
   });

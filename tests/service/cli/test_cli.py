@@ -245,3 +245,19 @@ def test_a_closed_pipe_is_no_verdict():
     with subprocess.Popen([*ULPGATE, "list"], stdout=subprocess.PIPE) as run:
         run.stdout.close()
     assert run.returncode == 141
+
+
+@pytest.mark.parametrize("flags", [["--library", "cuda"], ["--backend", "simulator"]])
+def test_several_entries_are_judged_with_cudas_functions(ulpgate, flags):
+    words = ["megengine.exp", "megengine.log1*", "--dtype", "fp32", "--points", "x=1,2", "--json"]
+    results = json.loads(ulpgate("evaluate", *words, *flags, "--arch", "sm_80").stdout)["results"]
+    assert [(result["simulated"], result["arch"]) for result in results] == [(True, "sm_80")] * 2
+
+
+def test_a_report_names_the_file_of_its_points(ulpgate, api, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez("batch.npz", first=np.float16([1, 2]))
+    words = ["--candidate", "x*y", "--points", "x=batch.npz:first", "--points", "y=3,4", "--json"]
+    for place in ([], ["--server", api.url]):
+        report = json.loads(ulpgate("evaluate", *words, "--dtype", "fp16", *place).stdout)
+        assert report["request"]["origins"] == {"x": "batch.npz:first"}

@@ -96,3 +96,16 @@ def test_a_compilers_error_shows_the_files_line(ulpgate):
     outcome = ulpgate("evaluate", "--candidate", "typo.c", *JUDGED)
     assert (outcome.exit_code, "line 2" in outcome.stderr) == (2, True)
     assert "return y;" in outcome.stderr
+
+
+def test_the_argument_may_be_a_file_with_headers_elsewhere(ulpgate, folder):
+    (folder / "include").mkdir()
+    (folder / "include" / "root.h").write_text("#define ROOT(x) fabsf(x)\n")
+    source = '#include "root.h"\n__device__ float root(float x) { return ROOT(x); }\n'
+    (folder / "main.cu").write_text(source)
+    assert (
+        json.loads(ulpgate("evaluate", "main.cu", "-I", "include", *JUDGED).stdout)["verdict"]
+        == "safe"
+    )
+    missing = ulpgate("evaluate", "main.cu", *JUDGED)
+    assert (missing.exit_code, "root.h" in missing.stderr) == (2, True)

@@ -224,7 +224,7 @@ def test_an_entry_supplies_the_formula_that_depends_on_the_format(page, open_rep
     assert "candidate" not in copied_request(page)
 
 
-RMS_NORM = """__global__ void norm(float* out, const float* x, int cols) {
+RMS_NORM = """__global__ void rms_norm(float* out, const float* x, int cols) {
   x += blockIdx.x * cols;
   float sum = 0;
   for (int i = 0; i < cols; i++) sum += x[i] * x[i];

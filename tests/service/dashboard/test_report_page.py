@@ -229,23 +229,25 @@ def test_a_family_that_was_not_judged_has_no_tick(page, open_report):
 
 def test_a_family_says_on_which_side_it_fails_in_either_theme(page, open_report):
     failing = {
-        "up to 0.1": [1, 1, 0, 0],
-        "from 1": [0, 0, 1, 1],
-        "at 0.1": [0, 1, 0, 0],
-        "up to 0.01, and from 10": [1, 0, 0, 1],
-        "at every level": [1, 1, 1, 1],
+        "up to 0.1": ("up to", 0.1, [1, 1, 0, 0]),
+        "from 1": ("from", 1, [0, 0, 1, 1]),
+        "at 0.1": ("at", 0.1, [0, 1, 0, 0]),
+        "from 10, and 1 other level": ("from", 10, [1, 0, 0, 1]),
+        "at 1, and 1 other level": ("at", 1, [1, 0, 1, 0]),
+        "at every level": ("every", 1, [1, 1, 1, 1]),
     }
 
     def alter(report):
         result = report["results"][0]
         offset = next(family for family in result["families"] if family["name"] == "offset")
         result["families"] = [offset]
-        for counts in failing.values():
+        for direction, onset, counts in failing.values():
             levels = [
                 offset["levels"][0] | {"level": level, "regressions": count}
                 for level, count in zip([0.01, 0.1, 1, 10], counts, strict=True)
             ]
-            result["families"].append(offset | {"parameter": "magnitude", "levels": levels})
+            own = {"parameter": "magnitude", "direction": direction, "onset": onset}
+            result["families"].append(offset | own | {"levels": levels})
 
     page.emulate_media(color_scheme="dark")
     open_report(VARIANCE, alter)
@@ -283,6 +285,16 @@ def test_a_repair_is_one_click_from_a_rerun_against_the_same_reference(page, ope
     rerun = next_report(page, api, first.get_by_role("button", name="Run it").click)
     assert rerun["verdict"] == found["results"][0]["repairs"][0]["verdict"]
     assert rerun["request"]["reference"] == "sqrt(x*x)"
+
+
+def test_a_repair_that_only_clears_the_gate_is_not_said_to_pass(page, open_report):
+    def alter(report):
+        repair = {"candidate": "x", "cost": 1, "description": "Widen it."}
+        report["results"][0]["repairs"] = [repair | {"verdict": "unsafe", "severity": "minor"}]
+
+    open_report(ROOT_OF_SQUARE, alter)
+    expect(region(page, "Repairs")).to_contain_text("still unsafe only clears the gate")
+    expect(region(page, "Repairs")).not_to_contain_text("passed")
 
 
 def test_exports_are_the_services_own_in_this_tab_or_a_new_one(page, open_report, api):

@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import math
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +11,7 @@ from tests.service.harness import SQUARE, SQUARE_FIGURES, figures
 from ulpgate import RequestError
 from ulpgate.service.jobs import evaluations
 from ulpgate.service.jobs.admission import Admission
+from ulpgate.service.jobs.records import Work
 from ulpgate.service.settings import Settings
 
 HUNDRED_OPERATIONS = "y = x\n" + "y = y*x + 1\n" * 50 + "y/amax(x)"
@@ -21,7 +24,8 @@ def accept(fields, folder, **settings):
 def judged(accepted, **settings):
     job_settings = Admission(Settings(**settings)).job_settings
     fields = json.loads(accepted.request)
-    return evaluations.judge("id", fields, accepted.plan, job_settings, lambda fraction: None)
+    work = Work("id", fields, Path(), accepted.plan, job_settings, math.inf)
+    return evaluations.run(work, lambda fraction: None)
 
 
 def test_a_job_runs_the_plan_that_accepted_it(tmp_path, monkeypatch):
@@ -75,3 +79,18 @@ def test_another_engine_or_library_has_another_key(tmp_path, monkeypatch):
         monkeypatch.setattr(f"ulpgate.service.jobs.records.{name}", lambda: "changed")
         keys.add(accept(SQUARE, tmp_path).key)
     assert len(keys) == 3
+
+
+def test_a_simulated_sweep_is_a_long_job_with_a_key_for_each_device(tmp_path):
+    admission = Admission(Settings())
+    request = {"approximation": "migraphx.gelu_erf", "dtype": "fp32", "ranges": {"x": [1, 256]}}
+    cpu, hopper, ampere = (
+        admission.evaluation(request | more, tmp_path)
+        for more in (
+            {"backend": "cpu"},
+            {"backend": "simulator"},
+            {"backend": "simulator", "arch": 80},
+        )
+    )
+    assert (cpu.is_short, hopper.is_short) == (True, False)
+    assert len({cpu.key, hopper.key, ampere.key}) == 3

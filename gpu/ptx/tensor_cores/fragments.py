@@ -87,8 +87,12 @@ def in_runs(rows: int, columns: int, bits: int, run: int, threads: int = WARP) -
 
 
 def in_shared(rows: int, bits: int, threads: int, is_k_major: bool) -> Fragments:
-    """A `wgmma` operand, whose rows have 32 bytes. Each 16 runs of 16 bytes make 8 of its rows."""
+    """A `wgmma` operand, whose rows have 32 bytes. Each 16 runs of 16 bytes make 8 of its rows.
+
+    Threads read them backward. Were each to read what it had written, no barrier would be missed.
+    """
     if is_k_major:
-        return in_runs(rows, 256 // bits, bits, 128 // bits, threads)
+        runs = in_runs(rows, 256 // bits, bits, 128 // bits, threads)
+        return Fragments(runs.rows[::-1], runs.columns[::-1], bits)
     stack = in_runs(2 * rows, 8, bits, 8, threads)
-    return Fragments(stack.rows // 16 * 8 + stack.columns, stack.rows % 16, bits)
+    return Fragments((stack.rows // 16 * 8 + stack.columns)[::-1], stack.rows[::-1] % 16, bits)

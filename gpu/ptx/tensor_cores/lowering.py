@@ -260,18 +260,15 @@ class Lowering:
         d, a, b, keeps_d, *rest = operands
         numbers = [item.number if isinstance(item, Immediate) else None for item in rest]
         signs, transposed = numbers[:2], [0, 0, *numbers[2:]][-2:]
-        is_held = isinstance(a, tuple)
-        operation = self._product(
-            "dab", (None if is_held else not transposed[0], not transposed[1])
-        )
-        expected = (
-            0 if operation.types[3] == "s32" else 4 - is_held if operation.a.bits == 16 else 2
-        )
+        k_major = None if isinstance(a, tuple) else not transposed[0], not transposed[1]
+        operation = self._product("dab", k_major)
+        expected = 0 if operation.types[3] == "s32" else 2
+        expected += 2 - k_major.count(None) if operation.a.bits == 16 else 0
         if len(numbers) != expected or not ({*signs} <= {1, -1} and {*transposed} <= {0, 1}):
             raise ValueError("wrong scales or transpositions")
-        if not is_held:  # each warp reads its own 16 rows
-            a = self._from_shared(a, operation.a, WARP * 4, bool(transposed[0]))
-        b = self._from_shared(b, operation.b, 2 * len(operation.b.holders[0]), bool(transposed[1]))
+        if not isinstance(a, tuple):  # each warp reads its own 16 rows
+            a = self._from_shared(a, operation.a, 64, not transposed[0])
+        b = self._from_shared(b, operation.b, len(operation.b.holders[0]), k_major[1])
         if signs.count(-1) == 1:
             mask = sum(1 << top - 1 for top in range(32, 0, -operation.a.bits))
             a = tuple(self._compute("xor.b32", word, mask) for word in leaves(a))
@@ -279,16 +276,13 @@ class Lowering:
         self._operate(operation, d, a, b, c)
 
     def _from_shared(
-        self, descriptor: Operand, fragments: Fragments, runs: int, is_transposed: bool
+        self, descriptor: Operand, held: Fragments, rows: int, k_major: bool
     ) -> Operand:
-        words = tuple(self._fresh() for _ in range(fragments.registers))
+        words, guard = tuple(self._fresh() for _ in range(held.registers)), self._original.guard
         for turn in range(len(words) // 4):
-            at = self._compute(
-                "wgmma_address.u32", descriptor, _WARP, _LANE, turn, runs, int(is_transposed)
-            )
-            self._access(
-                "ld.shared.wgmma", Address(at, 0), words[4 * turn :][:4], self._original.guard
-            )
+            layout = held.threads, turn, 2 * rows, int(k_major)
+            at = self._compute("wgmma_address.u32", descriptor, _WARP, _LANE, *layout)
+            self._access("ld.shared.wgmma", Address(at, 0), words[4 * turn :][:4], guard)
         return words
 
     def run(self) -> list[Instruction]:
@@ -317,7 +311,7 @@ LOWERINGS: dict[str, Callable[..., None]] = {
 def _offset(step: Step, *operands: Operand) -> Value:
     lane, turn, stride, length, run, size = (step.integer(item, "s32") for item in operands)
     place = (lane + turn * WARP) * run
-    return ((place / length).to("i64") * stride.to("i64") + (place % length).to("i64")) * size.to(
+    return (place / length).to("i64") * (stride * size).to("i64") + (place % length * size).to(
         "i64"
     )
 
@@ -325,15 +319,15 @@ def _offset(step: Step, *operands: Operand) -> Value:
 @instruction("wgmma_address", "u32")
 def _address(step: Step, descriptor: Operand, *operands: Operand) -> Value:
     """Of this thread's run of 16 bytes, by the ISA's table of canonical layouts."""
-    warp, lane, turn, runs, is_transposed = (step.integer(item) for item in operands)
+    warp, lane, threads, turn, runs, is_k_major = (step.integer(item) for item in operands)
     fields = step.integer(descriptor, "b64")
     start, leading, stride = (((fields >> at).to("i32") & 0x3FFF) << 4 for at in (0, 16, 32))
     base, mode = (fields >> 49).to("i32") & 7, (fields >> 62).to("i32") & 3
     swizzled = -mode & 3  # the log of the runs in a swizzled row: 3, 2 and 1 for modes 1, 2 and 3
     last = (step.builder.const(1, "i32") << swizzled) - 1
-    run = ((warp & 3) * WARP + lane + turn * 4 * WARP) % runs
+    run = (((warp & 3) * WARP + lane ^ threads - 1) + turn * 4 * WARP) % runs
     tile, is_plain = run >> 4, mode.eq(0)
-    if is_transposed.holds(1):
+    if is_k_major.holds(0):
         row, half = run & 7, run >> 3 & 1
         outer = (tile >> swizzled) * leading + (tile & last) * 16 + half * stride
         outer = is_plain.select(tile * stride + half * leading, outer)

@@ -1,5 +1,6 @@
 """Matrix instructions, against values derived by hand and a model in rational arithmetic."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import llvmlite.binding as llvm
@@ -247,3 +248,16 @@ def test_an_operand_may_not_be_overwritten_until_its_wgmma_is_waited_for():
     with pytest.raises(KernelError) as raised:
         by_wgmma(*operands, HALF, after=f"{COMMIT} {overwrite} {WAIT} 0;")
     assert raised.value.other_location.line == raised.value.location.line - 1
+
+
+@pytest.mark.parametrize("barrier", ["bar.sync 0;", "bar.warp.sync -1;"])
+def test_b_needs_a_barrier_even_where_each_thread_writes_the_next_run(barrier):
+    held, descriptor = matrices.registers("d", 32), 8 << 16 | 16 << 32
+    body = f"""shr.u32 u, t, 4; mad.lo.u32 v, u, 256, w; bfe.u32 u, t, 1, 3; mad.lo.u32 v, u, 16, v;
+    and.b32 u, t, 1; mad.lo.u32 v, u, 128, v; st.shared.v4.b32 [v], {{r0, r0, r0, r0}};
+    fence.proxy.async; {barrier} shr.u32 u, w, 4; cvt.u64.u32 x0, u; add.u64 x0, x0, {descriptor};
+    wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {held}, {{r0, r0, r0, r0}}, x0, 0, 1, 1, 0;
+    {COMMIT} {WAIT} 0;"""
+    with pytest.raises(KernelError, match="race") if "warp" in barrier else nullcontext():
+        found = matrices.run(body, np.ones((128, 2), np.float16), 32)
+        assert (found.view(np.float32) == 16).all()

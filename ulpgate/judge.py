@@ -107,9 +107,8 @@ class _Judgement:
         self.regressed = self.regressed.with_total_of(statistics, is_lost)
         if self.case.method == "rows":
             # A block that also has other rows would lend their errors to these figures.
-            is_everyday = (sweep.everyday_share == 1) & ~(
-                blocks.masked * statistics["excluded"] > 0
-            )
+            is_no_mask = blocks.masked * statistics["excluded"] > 0
+            is_everyday = (sweep.everyday_share == 1) & ~is_no_mask
             self.everyday = self.everyday.with_total_of(statistics, is_everyday)
             self.regressed_everyday = self.regressed_everyday.with_total_of(
                 statistics, is_everyday & is_lost
@@ -184,7 +183,7 @@ class _Judgement:
         above = [self.count(f"{role}.above.{slot}") for slot in range(len(HISTOGRAM_EDGES))]
         counts = (-np.diff([measured, *above, 0])).tolist()
         at_ends = [errors[ROLES.index(role)] for errors in self.errors_at_ends]
-        worst = None
+        worst, everyday = None, self.everyday
         if suspect := self.suspects.worst.get(role):
             point = EvaluatedPoint.at(self.runner, suspect.inputs, suspect.element)
             ulps = point.errors(ROLES.index(role))[1] if point.mpmath_value else suspect.ulps
@@ -198,9 +197,7 @@ class _Judgement:
                 for edge, count in zip((*HISTOGRAM_EDGES, math.inf), counts, strict=True)
             ],
             "worst": worst,
-            "everyday_max_ulp": self.everyday.total(f"{role}.max_ulp")
-            if self.everyday.columns
-            else None,
+            "everyday_max_ulp": everyday.total(f"{role}.max_ulp") if everyday.columns else None,
         }
         # Every other measure is the statistic of its name.
         plain = {

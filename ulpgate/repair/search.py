@@ -49,6 +49,7 @@ def _why_no_search(result: Result, case: Case) -> str | None:
     if not fails(result, case.request.fail_on):
         reasons = {
             "unsafe": f"its regressions are {result.severity} at worst, which `fail_on` allows",
+            "inconclusive": f"it is {result.severity_at_worst} at worst, which `fail_on` allows",
             "no_worse": "it is no worse than the baseline. Without one, violations get repairs too",
         }
         return f"No repair is needed: {reasons.get(result.verdict, 'it has no violation')}."

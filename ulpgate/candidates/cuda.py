@@ -52,10 +52,10 @@ _ATOMIC = re.compile(r"\b(atom|red)\.(?!.*shared)")
 
 
 @contextmanager
-def _in_launch(role: str) -> Iterator[None]:
+def _in_launch(role: str, kind: type[FormulaError] = FormulaError) -> Iterator[None]:
     try:
         yield
-    except FormulaError as error:
+    except kind as error:
         raise RequestError(f"{role}.launch", str(error), error.position) from None
 
 
@@ -223,14 +223,11 @@ class Cuda(_OneKernel):
         else:
             if not (working := given.options().compute or dtype).holds(dtype):
                 raise FormulaError(f"compute format {working.name} is narrower than {dtype.name}")
-            source, signature = user_source.function_source(
-                text,
-                interface.variables,
-                working,
-                options,
-                partial(_has_both_signs, interface),
-                files,
-            )
+            signs = partial(_has_both_signs, interface)
+            with _in_launch(role, user_source.LaunchNeededError):
+                source, signature = user_source.function_source(
+                    text, interface.variables, working, options, signs, files
+                )
             widths = {interface.lengths.get(name, 0) for name in interface.variables}
             if widths != {interface.result_length}:
                 raise FormulaError(

@@ -42,6 +42,8 @@ def declarations(source: str) -> dict[str, str]:
 def _declaration(name: str, prefix: str, number: int) -> str:
     if name.startswith(prefix.upper()):
         return f"constexpr int {name} = {0 if name.endswith('SUCCESS') else number};"
+    if name.endswith("HeuristicResult_t"):
+        return f"struct {name} {{ int algo; size_t workspaceSize; }};"
     if name.endswith("_t"):
         is_handle = re.search("Handle|Desc|Layout|Preference", name)
         return f"typedef {f'struct {name}_opaque*' if is_handle else 'int'} {name};"

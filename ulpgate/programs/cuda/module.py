@@ -73,19 +73,19 @@ class CudaModule:
         return self
 
     def __getitem__(self, name: str) -> "CudaKernel":
-        self._entry(current_device().arch, name)
+        try:
+            self._entry(current_device().arch, name)
+        except FormulaError as error:
+            raise RequestError(str(self._unit.path), str(error)) from None
         return CudaKernel(partial(self._launch, name))
 
     def _compile(self, arch: int, probe: str) -> tuple[Library, str]:
         ptx = self._unit.ptx(arch, after=probe)
-        return Library(ptx, self._unit, self._variables), probed_entry(ptx)
+        return Library(ptx, self._unit, self._variables), probe and probed_entry(ptx)
 
     def _find(self, arch: int, wanted: str) -> _Entry:
         """The file is compiled again only for a kernel that it does not have by that name."""
-        try:
-            name = kernel_named(wanted, self._unit.files.values())
-        except FormulaError as error:
-            raise RequestError(str(self._unit.path), str(error)) from None
+        name = kernel_named(wanted, self._unit.files.values())
         library, _ = self._library(arch, "")
         usual = _USUAL_ALIAS.sub(lambda it: f"c10::{it[1]}" if it[1] else f"__{it[2]}", str(name))
         spelled = re.compile(

@@ -27,6 +27,10 @@ GENERATED = "generated.cu"
 # The name of a temporary folder is no part of what was compiled in it.
 _TEMPORARY = re.compile(r"/[^\n\"']*/ulpgate-sources-\w+")
 _PYTORCH_HEADER = re.compile(r'#\s*include\s*[<"]((torch|ATen|c10|pybind11)/|Python\.h)')
+_PYTORCH_FLAGS = [
+    f"-D__CUDA_NO_{name}__"
+    for name in ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS", "HALF2_OPERATORS")
+]
 _TARGET_FLAG = re.compile(r"-arch|-code|-gencode|--gpu-(architecture|code)|--generate-code")
 _ENVIRONMENT = re.compile(r"NVCC_\w+|CPATH|CPLUS_INCLUDE_PATH")
 _PLACE = r"(?P<file>[^\s:(][^:(\n]*)(?:\((?P<line>\d+)\)|:(?P<row>\d+)(?::(?P<column>\d+))?): +"
@@ -175,12 +179,17 @@ class Unit:
         with temporary_folder() as folder:
             for name, text in written.items():
                 (folder / name).write_text(text, "utf-8")
-            command = [*command, GENERATED, "-o", "output", "-MD", "-MF", "read"]
-            code, log = run_compiler(command, folder, COMPILE_SECONDS)
+            files = [GENERATED, "-o", "output", "-MD", "-MF", "read"]
+            code, log = run_compiler([*command, *files], folder, COMPILE_SECONDS)
             if self.confined_to:
                 self._refuse_other_files(log, folder)
             if code:
-                raise self._first_error(log)
+                error = self._first_error(log)
+                is_ambiguous = "more than one" in error.cause and "Half" in log
+                if not is_ambiguous or _PYTORCH_FLAGS[0] in command:
+                    raise error
+                # The file may ship with these, without which `c10::Half`'s operators are ambiguous.
+                return self._compile([*command, *_PYTORCH_FLAGS], written)
             read = shlex.split((folder / "read").read_text().replace("\\\n", "").partition(":")[2])
             return (folder / "output").read_bytes(), [path for path in read if path[0] == "/"]
 

@@ -15,6 +15,7 @@ from ulpgate.programs.scanner import Definition, definitions, split_list
 
 _SIGNATURE = "ulpgate_signature"
 _TEMPLATE = f"template <class> __global__ void {_SIGNATURE}() {{}}"
+_VOID = "template <class... T> auto ulpgate_void(void (*kernel)(T...)) -> decltype(kernel);"
 _LITERALS = {"nullptr": "0", "NULL": "0", "false": "0", "true": "1"}
 # NumPy's name for the elements of each C++ type. Any other is taken to hold the format's own bits.
 _ELEMENTS = {
@@ -85,11 +86,15 @@ class KernelName:
 
     def probe(self) -> str:
         """Text that instantiates the kernel, and spells its entry and its types in the PTX."""
-        scope, signature = self.scope.removesuffix("::"), f"{_SIGNATURE}<decltype(&{self.name})>"
-        addresses = f"ulpgate_kernel[] = {{(void*)&{self.name}, (void*)&{signature}}}"
+        scope, type = self.scope.removesuffix("::"), f"decltype(&{self.name})"
+        if self.definition and "template" not in self.definition.specifiers:
+            type = f"decltype(ulpgate_void({self.name}))"  # a kernel may overload CUDA's `norm`
+        addresses = (
+            f"ulpgate_kernel[] = {{(void*)({type})&{self.name}, (void*)&{_SIGNATURE}<{type}>}}"
+        )
         text = f'extern "C" {{ __device__ void* {addresses}; }}'
         text = f"namespace {scope} {{ {text} }}" if scope else text
-        return f"{_TEMPLATE}\n{text}\n"
+        return f"{_TEMPLATE}\n{_VOID}\n{text}\n"
 
     def probe_for_nvrtc(self) -> str:
         """NVRTC takes no kernel's address, and names the entry itself."""
@@ -97,7 +102,10 @@ class KernelName:
 
 
 def probed_entry(ptx: str) -> str:
-    return "".join(re.findall(r"ulpgate_kernel\[2\] = \{([\w$]+)", ptx))
+    entry = "".join(re.findall(r"ulpgate_kernel\[2\] = \{([\w$]+)", ptx))
+    if f".entry {entry}(" not in ptx:
+        raise FormulaError("only a `__global__` function can be launched")
+    return entry
 
 
 def kernels_in(sources: Iterable[str]) -> list[Definition]:

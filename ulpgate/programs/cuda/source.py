@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -58,6 +58,10 @@ __device__ inline __nv_bfloat16 ulpgate_lane(__nv_bfloat162 a, int high) {
 """
 
 
+class LaunchNeededError(FormulaError):
+    """The source is a kernel, and was given as a function."""
+
+
 class Files(NamedTuple):
     """Where a request's source stands among the headers that came with it."""
 
@@ -99,12 +103,16 @@ class CudaSource:
         dropped, needed = headers_lacking(self.text)
         if needed or self.files.headers:
             return _by_nvcc(self, target)
-        text = with_prelude(self.text, self.before, _SCOPE if self.after else "")
-        text += f'#line 1 "{GENERATED}"\n{self.after}\n{self.name.probe_for_nvrtc()}'
         try:
-            return compile_apart(text, target, (*_OPTIONS, *self.options), self.kernel)
+            return self._by_nvrtc(target, _SCOPE if self.after else "")
         except CompileError as error:
             located = _located(str(error), self.kernel)
+        if "instance of overloaded" in str(located) and not located.position:
+            with suppress(
+                CompileError
+            ):  # it has the name of one of CUDA's functions, such as `norm`
+                name = replace(self.name, scope=f"{_SCOPE}::{self.name.scope}")
+                return replace(self, name=name)._by_nvrtc(target, _SCOPE)
         if not dropped:
             raise located
         try:
@@ -115,6 +123,11 @@ class CudaSource:
         except FormulaError as error:
             # The source may lean on the prelude, and then nvcc stops before the true error.
             raise max(error, located, key=lambda one: (one.position or (0,))[0]) from None
+
+    def _by_nvrtc(self, target: str, scope: str) -> Compiled:
+        text = with_prelude(self.text, self.before, scope)
+        text += f'#line 1 "{GENERATED}"\n{self.after}\n{self.name.probe_for_nvrtc()}'
+        return compile_apart(text, target, (*_OPTIONS, *self.options), self.kernel)
 
 
 def is_users(file: str) -> bool:
@@ -209,7 +222,7 @@ def _signature(source: str) -> Signature:
     defined = definitions(without_host_code(source))
     eligible = [one for one in defined if one.name and "__device__" in one.specifiers]
     if PREFERRED not in [one.name for one in eligible] and kernels_in([source]):
-        raise FormulaError(
+        raise LaunchNeededError(
             "the source has a `__global__` kernel, which needs `launch`; to judge a `__device__` "
             f"function instead, name it `{PREFERRED}`"
         )

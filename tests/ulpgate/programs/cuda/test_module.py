@@ -141,7 +141,7 @@ def test_a_record_without_padding_is_refused(module):
         ("scael", "did you mean 'scale'"),
         ("twin", "could be 'lib::twin' or 'other::twin'"),
         ("scale", "cannot be launched.*the file has scale<__half, 1>"),
-        ("twice", "cannot be launched"),
+        ("twice", "only a `__global__` function"),
     ],
 )
 def test_a_wrong_name_is_explained(module, name, message):
@@ -315,3 +315,12 @@ def test_a_launch_spells_a_structure_and_leaves_out_defaults(shape, outcome):
     else:
         with pytest.raises(RequestError, match=outcome):
             ulpgate.evaluate(**fields)
+
+
+@pytest.mark.parametrize("headers", [{}, {"unused.h": ""}])
+def test_a_kernel_may_have_the_name_of_one_of_cudas_functions(headers):
+    source = "__global__ void norm(float* y, const float* x) { y[blockIdx.x] = x[blockIdx.x]; }"
+    launch = {"block": 1, "args": {"y": "result"}}
+    candidate = {"cuda": source, "launch": launch, "headers": headers}
+    report = ulpgate.evaluate(candidate=candidate, reference="x", points={"x": [1, 2]})
+    assert report.verdict == "safe"

@@ -1,12 +1,14 @@
 """Catalogue entries as the API and `ulpgate list --json` give them."""
 
 import hashlib
+import json
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 from ulpgate.approximations.numbers.formats import FORMATS
+from ulpgate.cpu.cache import cached
 from ulpgate.fingerprint import engine_fingerprint
 from ulpgate.plan.frontends.catalogue import read_catalogue
 from ulpgate.plan.planner import make_plan
@@ -48,7 +50,7 @@ def _catalogue(folder: Path | None, _contents: object) -> Catalogue:
 
 
 def described(entry: Entry, folder: Path | None) -> Approximation:
-    """Kept until the entry changes, since it takes a plan for each format."""
+    """Kept until the entry changes, and its `work` on disk too: that takes a plan per format."""
     if entry.id not in _known or _known[entry.id][0] != entry:
         own = entry.model_dump(include=set(Approximation.model_fields) - {"request", "variants"})
         variants = [
@@ -57,12 +59,19 @@ def described(entry: Entry, folder: Path | None) -> Approximation:
             )
             for one in entry.variants
         ]
-        request, work = entry.request.as_json(), _work(entry, folder)
+        stored = cached(revision(entry), lambda: json.dumps(_work(entry, folder)).encode())
+        request, work = entry.request.as_json(), json.loads(stored)
         _known[entry.id] = (
             entry,
             Approximation(**own, request=request, variants=variants, work=work),
         )
     return _known[entry.id][1]
+
+
+def describe_built_in() -> None:
+    """Ahead of the first listing, which would wait for it."""
+    for entry in read_catalogue()[0].values():
+        described(entry, None)
 
 
 def _work(entry: Entry, folder: Path | None) -> dict[str, int]:

@@ -14,7 +14,7 @@ from pathlib import Path
 import uvicorn
 
 from ulpgate.schema.errors import RequestError
-from ulpgate.service.catalogue import current_catalogue
+from ulpgate.service.catalogue import current_catalogue, describe_built_in
 from ulpgate.service.errors import Failure
 from ulpgate.service.http.app import create_app
 from ulpgate.service.http.context import Context
@@ -51,6 +51,9 @@ def serve(settings: Settings) -> None:
         config = uvicorn.Config(
             create_app(context), log_level="warning", timeout_graceful_shutdown=5
         )
+        # A server that passes its health check has nothing left to load.
+        describe_built_in()
+        context.jobs.wait_until_loaded()
         gc.freeze()  # or each full collection walks every library, and a reply waits for it
         sys.setswitchinterval(0.0005)  # replies get the GIL often while a request is being planned
         host, port = listener.getsockname()[:2]

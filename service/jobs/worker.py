@@ -127,13 +127,14 @@ def _serve(connection: Connection, preloaded: list[str]) -> None:
     while True:
         task, arguments, is_watched = connection.recv()
         try:
-            connection.send(("answer", task(*arguments, *[progress] * is_watched)))
+            answer = task(*arguments, progress) if is_watched else task(*arguments)
+            connection.send(("answer", answer))
         except (RequestError, Failure) as error:
             connection.send(("error", error))
         except Exception as error:
             traceback.print_exc()
             connection.send(("error", Failure(explain(error))))
-        del task, arguments
+        task = arguments = answer = None  # an idle worker holds no job's memory
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ulpgate.scanning import scan
     from ulpgate.schema.errors import RequestError
     from ulpgate.schema.report import Report, Result
+    from ulpgate.tensors.judge import assert_close, compare
 
 # Each is loaded on first use, so that the command line starts with only what it needs.
 _HOMES = {
@@ -21,6 +22,8 @@ _HOMES = {
     "RequestError": "schema.errors:RequestError",
     "Result": "schema.report:Result",
     "__version__": "api:VERSION",
+    "assert_close": "tensors.judge:assert_close",
+    "compare": "tensors.judge:compare",
     "assert_safe": "gate:assert_safe",
     "cuda_module": "programs.cuda.module:cuda_module",
     "evaluate": "api:evaluate",
@@ -34,7 +37,9 @@ __all__ = [
     "RequestError",
     "Result",
     "__version__",
+    "assert_close",
     "assert_safe",
+    "compare",
     "cuda_module",
     "evaluate",
     "load_tensor",

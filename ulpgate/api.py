@@ -13,6 +13,7 @@ import numpy
 
 from ulpgate.approximations.codegen.backend import BackendError
 from ulpgate.cpu.environment import callers_environment, default_environment
+from ulpgate.fingerprint import VERSION as VERSION
 from ulpgate.inputs.onset import note_onset_lengths
 from ulpgate.judge import judge
 from ulpgate.plan.planner import Plan, make_plan
@@ -22,7 +23,6 @@ from ulpgate.schema.report import Report, Result, Skipped, worst_first, worst_of
 from ulpgate.schema.request import read_request
 from ulpgate.sweep.launcher import Launcher
 
-VERSION = "0.3.0"
 # Called often with the fraction done. Raising from it stops the work.
 Progress = Callable[[float], None]
 _SWEEPS_WITH_REPAIR = 3  # a usual count, for progress only

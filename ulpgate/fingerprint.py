@@ -5,6 +5,7 @@ from functools import cache
 from glob import glob
 from pathlib import Path
 
+VERSION = "0.3.0"
 _SOURCE_SUFFIXES = {".py", ".toml", ".c", ".h", ".cu", ".cuh"}
 
 

@@ -13,7 +13,7 @@ from ulpgate.approximations.errors import FormulaError
 from ulpgate.approximations.language.graph import Graph
 from ulpgate.approximations.numbers.formats import Array, Format
 from ulpgate.candidates.batches import Adapter, CodeError, RefusalError, taken
-from ulpgate.candidates.called import NO_TRACE, OWN_REFERENCE, called, refusing
+from ulpgate.candidates.called import NO_TRACE, called, refusing
 from ulpgate.candidates.planned import Interface, Planned
 from ulpgate.candidates.signatures import match_arguments
 from ulpgate.programs.c.declarations import Declared
@@ -121,8 +121,6 @@ class _Calls(Adapter):
         self.notes = (
             f"The {role} was compiled by `{self._program.command}` and called as `{call}`.",
         )
-        if role == "baseline" and interface.request.reference is None:
-            self.notes += (OWN_REFERENCE,)
         for one, kind in self._types.items():
             if _is_integer(one) and kind.kind not in "iu":
                 self.notes += (f"Its `{one.type} {one.name}` was taken as the bits of {kind}.",)

@@ -26,7 +26,6 @@ from ulpgate.sweep.grid import Grid
 from ulpgate.sweep.protocols import Candidate
 
 NO_TRACE = "The candidate is your own code, so there is no trace; a cause is read off its result."
-OWN_REFERENCE = "The candidate's formula is the reference; give a `reference` to change that."
 _ALWAYS_CHECKED = 1 << 16  # values; a long sweep looks for races in no larger call
 
 

@@ -15,7 +15,7 @@ from ulpgate.approximations.language.graph import Graph
 from ulpgate.approximations.numbers.formats import FORMATS
 from ulpgate.approximations.semantics.lowering import lower
 from ulpgate.candidates.batches import CodeError, RefusalError, taken
-from ulpgate.candidates.called import NO_TRACE, OWN_REFERENCE, called, refusing
+from ulpgate.candidates.called import NO_TRACE, called, refusing
 from ulpgate.candidates.calls import Caller, with_library
 from ulpgate.candidates.conformance import usual_sizes
 from ulpgate.candidates.planned import Interface, Planned
@@ -86,8 +86,8 @@ class PythonFunction(Planned):
             except FormulaError as error:
                 parsed = None
                 notes.append(f"It could not be traced: {_with_line(error)}.")
-        if role == "baseline" and interface.request.reference is None:
-            notes.append("Its trace is the reference." if parsed else OWN_REFERENCE)
+        if role == "baseline" and interface.request.reference is None and parsed:
+            notes.append("Its trace is the reference.")
         return cls(
             given=given,
             role=role,
@@ -179,9 +179,8 @@ class _Search:
         if request.reference is None and all(side.formula is None for side in sides):
             clues.append("torch")  # only a trace can give a reference
         # In eager mode, since `prepared` is yet to find whether it may be compiled.
-        place = "cpu" if self.given.device == "cpu" else "simulator"
-        compiling = "eager" if "torch._dynamo" in sys.modules else None
-        plain = Caller(PythonProgram(function, place, compiling), interface, *arguments)  # type: ignore[arg-type]
+        place: Any = "cpu" if self.given.device == "cpu" else "simulator"
+        plain = Caller(PythonProgram(function, place, "eager"), interface, *arguments)
         few, failures = interface.sample(4, everyday_share=1), []
         with refusing(self.role, plain.name):
             for size in usual_sizes(plain, interface, self.given.multiple_of, size_of(few)):

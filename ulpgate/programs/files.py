@@ -4,7 +4,7 @@ import hashlib
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import module_from_spec
 from operator import attrgetter
@@ -18,12 +18,17 @@ from ulpgate.programs.simulation import simulated_gpu
 from ulpgate.schema.errors import RequestError
 
 
+def on_a_device(arch: str) -> AbstractContextManager[Any]:
+    """A real one, if there is one."""
+    return nullcontext() if has_real_gpu() else simulated_gpu(arch)
+
+
 def load_module(field: str, path: Path, arch: str = "sm_90") -> ModuleType:
     """Runs the file, once in a process, and on the simulated device. Raises `RequestError`."""
     if not path.is_file():
         raise RequestError(field, f"{path}: No such file")
     try:
-        with nullcontext() if has_real_gpu() else simulated_gpu(arch):
+        with on_a_device(arch):
             return _imported(path.resolve())
     except (Exception, SystemExit) as error:  # an exit with 0 would pass for a verdict
         frames = traceback.extract_tb(error.__traceback__)

@@ -51,7 +51,7 @@ class PythonProgram:
         with ExitStack() as stack:
             if self.place != "gpu":
                 stack.enter_context(judged_on(gpu, self.place == "simulator"))
-            if self.compiling == "eager":
+            if self.compiling == "eager" and "torch._dynamo" in sys.modules:
                 stack.enter_context(sys.modules["torch"].compiler.set_stance("force_eager"))
             stack.enter_context(callers_environment())
             yield

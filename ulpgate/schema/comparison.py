@@ -64,6 +64,9 @@ class CompareOptions(StrictModel):
     fail_on: FailOn | None = Field(default=None, description="What a gate fails on.")
     stop_early: bool = Field(default=False, description="Stop at a regression that fails the gate.")
     arch: Arch = Field(default="sm_90", description="The simulated device.")
+    timeout: float = Field(
+        default=60, gt=0, le=86_400, description="Seconds after which a call counts as endless."
+    )
 
 
 class Accuracy(BaseModel):
@@ -132,10 +135,20 @@ class TrialWitness(BaseModel):
     )
     error_map: ErrorMap | None = None
     test: str = Field(default="", description="A test that fails on it, and needs no ulpgate.")
-    _rebuild: Callable[[], tuple[Any, ...]] | None = PrivateAttr(default=None)
+    _rebuild: Callable[[], tuple[Any, Any, Any]] | None = PrivateAttr(default=None)
 
     def args(self) -> tuple[Any, ...]:
         """The positional arguments of this trial, made anew."""
+        return tuple(self._rebuilt()[0])
+
+    def kwargs(self) -> dict[str, Any]:
+        return dict(self._rebuilt()[1])
+
+    def weights(self) -> dict[str, Any]:
+        """The parameters and buffers of this trial, by the baseline's names."""
+        return dict(self._rebuilt()[2])
+
+    def _rebuilt(self) -> tuple[Any, Any, Any]:
         if self._rebuild is None:
             raise ValueError("a stored witness has no example to start from; run its `test`")
         return self._rebuild()

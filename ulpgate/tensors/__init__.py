@@ -1,0 +1,1 @@
+"""Judges a tensor program against its PyTorch baseline. Importing a module imports PyTorch."""

@@ -1,0 +1,207 @@
+"""Runs a comparison's trials: the plan, then further where it is near a limit, then smaller."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from ulpgate.schema.errors import RequestError
+from ulpgate.schema.report import SEVERITIES_WORST_FIRST, mildest_failing, reaches
+from ulpgate.tensors.arguments import elements_in
+from ulpgate.tensors.changes import KINDS
+from ulpgate.tensors.comparison import Comparison, Trial
+from ulpgate.tensors.preparation import MAX_ELEMENTS, Prepared
+from ulpgate.tensors.sizes import Group, Sizes, smallest
+from ulpgate.tensors.trials import Recipe
+from ulpgate.tensors.yardstick import Regression
+
+Mapper = Callable[[Iterable[Recipe]], Iterator[Trial]]  # judges recipes, in order
+# In units of `Exact.work`: for all trials, for the example at its own size, and for a long one.
+_TOTAL_WORK, _OWN_WORK, _LONG_WORK = 1 << 30, 1 << 30, 1 << 25
+_LEAST_TRIALS = 24
+# Past the longest usual block. Triton would take minutes to compile one for the longer.
+_LONGEST, _LONGEST_SIMULATED = 16_411, 4_099
+_NEAR, _PUSHED = 0.5, 3
+_FURTHER_EXAMPLES, _MOST_OUTCOMES = 8, 32
+
+
+class Search:
+    def __init__(
+        self, prepared: Prepared, judged: Mapper, progress: Callable[[float], None]
+    ) -> None:
+        self.comparison, self.planner = prepared.comparison, prepared.planner
+        self.options, self._judged, self._progress = self.comparison.options, judged, progress
+        self.trials: list[Trial] = []
+        self.budget, self.stopped_early = self.options.trials, False
+        self.unjudged_outcomes = 0
+        self._seen: set[Recipe] = set()
+
+    def _run(self, recipes: Iterable[Recipe]) -> None:
+        new = [] if self.stopped_early else [one for one in recipes if one not in self._seen]
+        self._seen.update(new)
+        level = mildest_failing(self.options.fail_on) or "minor"
+        for trial in self._judged(dict.fromkeys(new)):
+            self.trials += [trial] if trial.outcome != "inapplicable" else []
+            self._progress(min(0.9, 0.9 * len(self.trials) / self.budget))
+            if self.options.stop_early and trial.severity and reaches(trial.severity, level):
+                self.stopped_early = True
+                return
+
+    def run(self) -> None:
+        """Raises `RequestError` if a side refuses the example."""
+        self._run([Recipe()])
+        if (example := self.trials[0]).outcome == "refused":
+            raise RequestError(example.refused_by or "args", f"on the example, {example.reason}")
+        if "trials" not in self.options.model_fields_set:
+            self.budget = min(self.budget, max(_LEAST_TRIALS, _TOTAL_WORK // max(example.work, 1)))
+        if own := self.comparison.own:
+            # A matrix product's work grows with the 3/2 power of its elements.
+            growth = elements_in(own) / max(elements_in(self.comparison.example.values), 1)
+            work = example.work * growth**1.5 * (4 if example.launches else 1)
+            self._run(
+                [Recipe(source="own")]
+                if elements_in(own) <= MAX_ELEMENTS and work <= _OWN_WORK
+                else []
+            )
+        reserve = min(2 * len(self.planner.groups) + 2 * _PUSHED, self.budget // 8)
+        further = list(self._further_examples()) if callable(self.options.sizes) else []
+        self._run(further[: self.budget // 4])
+        self._run(self.planner.recipes(max(self.budget - len(self.trials) - reserve, 0)))
+        if reserve:
+            self._run(one for group in self.planner.groups for one in self._longest(group, example))
+            self._run(self._at_whole_multiples())
+        self._run(self._other_outcomes())
+        for _ in range(2 if reserve else 0):
+            near = [one for one in self.trials if one.outcome == "passed" and one.nearness > _NEAR]
+            near.sort(key=lambda trial: -trial.nearness)
+            self._run(one for trial in near[:_PUSHED] for one in self.planner.pushed(trial.recipe))
+
+    def _further_examples(self) -> Iterator[Recipe]:
+        changes = list(self.planner.value_changes())
+        for number in range(_FURTHER_EXAMPLES):
+            seed = self.options.seed + number
+            yield Recipe(seed=seed, source=seed)
+            yield from (Recipe(one, (), seed, source=seed) for one in changes[number:24:8])
+
+    def _at_size(self, group: Group) -> dict[int, Trial]:
+        """The trials that changed only that group's size, or others' to make room."""
+        return {
+            size: trial
+            for trial in self.trials
+            if trial.recipe.is_example
+            and (size := dict(trial.recipe.sizes).get(group.axes[0], 0))
+            and {axis for axis, one in trial.recipe.sizes if one >= size} == {*group.axes}
+        }
+
+    def _longest(self, group: Group, example: Trial) -> Iterator[Recipe]:
+        """As long as the work allows, by how it grew so far."""
+        tried = {size: one for size, one in self._at_size(group).items() if one.work}
+        if not (longest := max(tried, default=0)) > 2 * group.size:
+            return
+        trial, limit = tried[longest], _LONGEST_SIMULATED if example.launches else _LONGEST
+        power = math.log(trial.work / max(example.work, 1)) / math.log(longest / group.size)
+        size = min(
+            limit, int(longest * (_LONG_WORK / trial.work) ** (1 / max(math.ceil(power - 0.2), 1)))
+        )
+        size = max(size, longest)
+        is_ragged = trial.outcome != "refused"
+        yield from self.planner.longest(
+            group, size | 1 if is_ragged else size // group.size * group.size, self.options.seed
+        )
+
+    def _at_whole_multiples(self) -> Iterator[Recipe]:
+        """Code that refuses a ragged size may still take more tiles, or an odd count of them."""
+        for group in self.planner.groups:
+            if any(one.refused_by == "candidate" for one in self._at_size(group).values()):
+                sizes = [group.size // 2, 2 * group.size, 3 * group.size]
+                yield from (
+                    Recipe(sizes=group.at(size), seed=self.options.seed) for size in sizes if size
+                )
+
+    def _other_outcomes(self) -> Iterator[Recipe]:
+        """Any configuration may be the fastest on some device, so each gets a ragged size too."""
+        outcomes = list(dict.fromkeys(one for trial in self.trials for one in trial.outcomes))
+        ragged = [one.recipe for one in self.trials if one.recipe.sizes and one.is_judged][:1]
+        self.unjudged_outcomes = 0 if self.stopped_early else len(outcomes[_MOST_OUTCOMES:])
+        for outcome in outcomes[:_MOST_OUTCOMES]:
+            recipes = [Recipe(), *(ragged if outcome.subject == "autotuning" else [])]
+            yield from (replace(recipe, outcome=outcome) for recipe in recipes)
+
+
+def shown(trial: Trial, wanted: Regression) -> Regression | None:
+    """Its regression of that cause, if it is as severe."""
+    alike = (one for one in trial.regressions if one.cause == wanted.cause)
+    return next((one for one in alike if reaches(one.severity, wanted.severity)), None)
+
+
+def worst_of_each_cause(trials: list[Trial]) -> list[tuple[Trial, Regression]]:
+    """Worst first. Of equals, the one with the fewest changes."""
+
+    def rank(pair: tuple[Trial, Regression]) -> tuple[int, bool, int, int]:
+        recipe, severity = pair[0].recipe, SEVERITIES_WORST_FIRST.index(pair[1].severity)
+        return (
+            severity,
+            recipe.source == "own",
+            len(recipe.changes) + bool(recipe.sizes),
+            pair[0].work,
+        )
+
+    found: dict[str, tuple[Trial, Regression]] = {}
+    for pair in sorted(((one, each) for one in trials for each in one.regressions), key=rank):
+        found.setdefault(pair[1].cause, pair)
+    return list(found.values())
+
+
+class Shrinker:
+    """Finds the mildest recipe, and then the smallest, that still shows a regression."""
+
+    def __init__(
+        self, comparison: Comparison, groups: list[Group], trial: Trial, wanted: Regression,
+        attempts: int, progress: Callable[[], None],
+    ) -> None:  # fmt: skip
+        self._comparison, self._wanted, self._progress = comparison, wanted, progress
+        self._groups = smallest(groups) if trial.recipe.source == "base" else []
+        self._attempts = min(attempts, _TOTAL_WORK // 4 // max(trial.work, 1))
+        self.recipe = trial.recipe
+
+    def _adopts(self, recipe: Recipe) -> bool:
+        if self._attempts <= 0 or recipe == self.recipe:
+            return False
+        self._attempts -= 1
+        self._progress()
+        if is_shown := bool(shown(self._comparison.judge(recipe), self._wanted)):
+            self.recipe = recipe
+        return is_shown
+
+    def _resized(self, group: Group, size: int) -> Recipe:
+        others: Sizes = tuple(pair for pair in self.recipe.sizes if pair[0] not in group.axes)
+        return replace(self.recipe, sizes=others + (group.at(size) if size != group.size else ()))
+
+    def _size(self, group: Group) -> int:
+        return dict(self.recipe.sizes).get(group.axes[0], group.size)
+
+    def mildest(self) -> Recipe:
+        """With only the changes and the sizes that it needs."""
+        if not self._adopts(replace(self.recipe, sizes=())):
+            for group in sorted(self._groups, key=lambda group: self._size(group) < group.size):
+                is_needed = not self._adopts(self._resized(group, group.size))
+                while is_needed and (size := self._size(group)) > 2 * group.size:
+                    is_needed = self._adopts(self._resized(group, size // 2 | size % 2))
+        for change in self.recipe.changes:
+            others = tuple(one for one in self.recipe.changes if one != change)
+            self._adopts(replace(self.recipe, changes=others))
+        for at, change in enumerate(self.recipe.changes):
+            if mildest := KINDS[change.kind].mildest:
+                passing, failing = mildest(self._comparison.profiles[change.name]), change.level
+                while abs(failing - passing) > 1 and (change.level > passing or not passing):
+                    changes = list(self.recipe.changes)
+                    changes[at] = change._replace(level=(middle := (passing + failing) // 2))
+                    is_shown = self._adopts(replace(self.recipe, changes=tuple(changes)))
+                    passing, failing = (passing, middle) if is_shown else (middle, failing)
+        return self.recipe
+
+    def smallest(self) -> Recipe:
+        for group in sorted(self._groups, key=lambda group: -group.size):
+            is_shown = not self._adopts(self._resized(group, 1))
+            while is_shown and (size := self._size(group)) > 3:
+                is_shown = self._adopts(self._resized(group, size // 2 | size % 2))
+        return self.recipe

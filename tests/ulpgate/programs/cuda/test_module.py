@@ -141,7 +141,7 @@ def test_a_record_without_padding_is_refused(module):
         ("scael", "did you mean 'scale'"),
         ("twin", "could be 'lib::twin' or 'other::twin'"),
         ("scale", "cannot be launched.*the file has scale<__half, 1>"),
-        ("twice", "only a `__global__` function"),
+        ("lib::twice", "only a `__global__` function"),
     ],
 )
 def test_a_wrong_name_is_explained(module, name, message):

@@ -1,5 +1,8 @@
 """A suite's comparisons, with the judge of tensor programs replaced by given reports."""
 
+import subprocess
+import sys
+
 import pytest
 
 import ulpgate
@@ -82,3 +85,23 @@ def test_a_slip_is_an_error_and_runs_nothing(tmp_path, text, cause):
 def test_a_server_is_sent_no_python(tmp_path):
     outcome, asked = run(tmp_path, f"[[check]]\n{FILES}", is_local=False)
     assert ("--server" in outcome.checks[0].message, asked) == (True, [])
+
+
+@pytest.mark.torch
+def test_the_command_compares_real_files(tmp_path):
+    pytest.importorskip("torch")
+    (tmp_path / "model.py").write_text(
+        "import torch\n"
+        "def get_inputs(): return [torch.linspace(-1, 1, 32).reshape(4, 8)]\n"
+        "def softmax(x): return x.softmax(-1)\n"
+        "def unshifted(x): return x.exp() / x.exp().sum(-1, keepdim=True)\n"
+    )
+    checks = (
+        f'[[check]]\ncompare = {{ baseline = "model.py:softmax", candidate = "model.py:{name}" }}\n'
+        for name in ("softmax", "unshifted")
+    )
+    (tmp_path / "suite.toml").write_text("[defaults]\ntrials = 40\n" + "".join(checks))
+    command = [sys.executable, "-m", "ulpgate.service.cli", "check", tmp_path / "suite.toml"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "1 of 2 checks passed")
+    assert "FAILED  model.py:unshifted: critical" in done.stdout

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import cache
 from importlib import import_module
 from importlib.machinery import PathFinder
@@ -15,6 +16,8 @@ from pydantic import TypeAdapter, ValidationError
 from ulpgate.programs.device import SimulatedGpu, in_force
 from ulpgate.schema.errors import RequestError
 from ulpgate.schema.fields import Arch
+
+_is_patched = ContextVar("the libraries are patched", default=False)
 
 
 class _OnImport:
@@ -39,6 +42,7 @@ class _OnImport:
         return spec
 
 
+@cache
 def arch_number(arch: str | int) -> int:
     try:
         return int(TypeAdapter(Arch).validate_python(arch).removeprefix("sm_"))
@@ -61,21 +65,39 @@ def simulated_gpu(arch: str | int = "sm_90") -> Iterator[SimulatedGpu]:
 
 
 @contextmanager
+def patched() -> Iterator[None]:
+    """Patches do nothing outside `entered`. Around many stays, this spares applying them anew."""
+    if _is_patched.get() or "torch" not in sys.modules:
+        yield
+        return
+    from ulpgate.programs.torch.host_tensors import DEVICE_QUERIES
+
+    with ExitStack() as stack:
+        stack.callback(_is_patched.reset, _is_patched.set(True))
+        stack.enter_context(DEVICE_QUERIES.applied())
+        _OnImport("torch.utils.cpp_extension", "cuda.extensions:SIMULATED_BUILDS", stack)
+        if _is_installed("triton"):  # a wrapper may import it only when it is called
+            from ulpgate.programs.triton.driver import SIMULATED_DRIVER
+
+            stack.enter_context(SIMULATED_DRIVER.applied())
+            _OnImport("torch._inductor.async_compile", "triton.inductor:GENERATED_FILES", stack)
+        yield
+
+
+@contextmanager
 def entered(gpu: SimulatedGpu, passes_for_device: bool = True) -> Iterator[None]:
     """Without `passes_for_device` PyTorch shows no device, and launches are still simulated."""
-    with ExitStack() as stack:
-        stack.callback(in_force.reset, in_force.set(gpu))
-        if "torch" in sys.modules:
-            from ulpgate.programs.torch.host_tensors import host_tensors
+    token = in_force.set(gpu)
+    try:
+        if "torch" not in sys.modules:
+            yield
+            return
+        from ulpgate.programs.torch.host_tensors import host_tensors
 
-            _OnImport("torch.utils.cpp_extension", "cuda.extensions:SIMULATED_BUILDS", stack)
-            stack.enter_context(host_tensors(passes_for_device))
-            if _is_installed("triton"):  # a wrapper may import it only when it is called
-                from ulpgate.programs.triton.driver import SIMULATED_DRIVER
-
-                stack.enter_context(SIMULATED_DRIVER.applied())
-                _OnImport("torch._inductor.async_compile", "triton.inductor:GENERATED_FILES", stack)
-        yield
+        with patched(), host_tensors(passes_for_device):
+            yield
+    finally:
+        in_force.reset(token)
 
 
 @contextmanager

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
@@ -207,7 +206,7 @@ class _Generators(type):
         return isinstance(instance, torch._C.Generator)
 
 
-_PATCHES = Patches(
+DEVICE_QUERIES = Patches(
     *ANSWERING,
     _query("is_cuda", True),
     _query("is_cpu", False),
@@ -225,9 +224,9 @@ _PATCHES = Patches(
 
 @contextmanager
 def host_tensors(pass_for_device: bool) -> Iterator[None]:
-    token, marks = is_pretending.set(pass_for_device), on_host.set(WeakSet())
+    token, marks = is_pretending.set(pass_for_device), on_host.set(object())
     try:
-        with _PATCHES.applied(), _HostTensors():
+        with _HostTensors():
             yield
     finally:
         is_pretending.reset(token)

@@ -6,35 +6,37 @@ has no mark, and passes for the device's.
 """
 
 from collections.abc import Iterator
-from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
-_on_device: WeakSet[Any] = WeakSet()
-# It lasts for one stay on the device, since a module that is judged in a later one has moved there.
-on_host: ContextVar[WeakSet[Any]] = ContextVar("storages on the host")
+# The mark for the host lasts one stay on the device: a module judged in a later one has moved there.
+on_host: ContextVar[object] = ContextVar("the host's mark", default=object())
 
 
 def storage_of(tensor: Any) -> Any:
-    with torch._C.DisableTorchFunction(), suppress(RuntimeError):  # a sparse one has none
-        return tensor.untyped_storage()
+    with torch._C.DisableTorchFunction():
+        try:
+            return tensor.untyped_storage()
+        except RuntimeError:  # a sparse one has none
+            return None
+
+
+def _place(storage: Any) -> str | None:
+    found = getattr(storage, "_ulpgate_place", None)
+    return "cuda" if found == "cuda" else "cpu" if found is on_host.get() else None
 
 
 def place_of(tensor: Any) -> str | None:
-    storage = storage_of(tensor)
-    return "cpu" if is_on_host(storage) else "cuda" if storage in _on_device else None
+    return _place(storage_of(tensor))
 
 
-def mark(given: Any, place: str = "cuda") -> None:
+def mark(given: Any, place: str = "cuda", overwrites: bool = True) -> None:
     for tensor in tensors_in([given]):
-        if (storage := storage_of(tensor)) is not None:
-            hosts = on_host.get(WeakSet())
-            (hosts if place == "cpu" else _on_device).add(storage)
-            (_on_device if place == "cpu" else hosts).discard(storage)
+        if (storage := storage_of(tensor)) is not None and (overwrites or not _place(storage)):
+            storage._ulpgate_place = on_host.get() if place == "cpu" else place
 
 
 def tensors_in(values: Any) -> Iterator[Any]:
@@ -47,15 +49,18 @@ def tensors_in(values: Any) -> Iterator[Any]:
 
 def place_among(values: Any) -> str | None:
     """Of the result of an operator that is given these, and no device."""
-    places = set(map(place_of, tensors_in(values)))
-    return "cuda" if "cuda" in places else None if None in places else "cpu"
+    found: str | None = "cpu"
+    for place in map(place_of, tensors_in(values)):
+        if place == "cuda":
+            return place
+        found = place and found
+    return found
 
 
 def mark_new(given: Any, place: str | None) -> None:
-    for tensor in tensors_in([given]):
-        if place and not place_of(tensor):
-            mark(tensor, place)
+    if place:
+        mark(given, place, overwrites=False)
 
 
 def is_on_host(storage: Any) -> bool:
-    return storage in on_host.get(())
+    return _place(storage) == "cpu"

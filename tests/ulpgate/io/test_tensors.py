@@ -138,7 +138,8 @@ def test_a_missing_file_and_complex_values_are_reported(tmp_path):
 
 def judged(formula, values, **fields):
     report = ulpgate.evaluate(candidate=formula, dtype="fp16", points={"x": values}, **fields)
-    return report.results[0].model_dump(mode="json", exclude={"request"})
+    worded = {"request", "statements", "summary"}  # these name the array's shape
+    return report.results[0].model_dump(mode="json", exclude=worded)
 
 
 @pytest.mark.parametrize(("formula", "shape"), [("x*x*x", (-1,)), ("sum(x*x)", (6, 4))])

@@ -11,6 +11,7 @@ from ulpgate.gpu.ptx.table import Step, instruction
 
 # For each register, the products that may still be writing it, with the fewest commits since.
 _Pending = dict[Register, dict[Instruction, int]]
+_Early = dict[Instruction, list[Instruction]]  # for each use, the products that it may not wait for
 _COMMITTED, _AWAITED = Register("wgmma committed", 32), Register("wgmma awaited", 32)
 
 
@@ -24,52 +25,49 @@ def _merged(*ages: dict[Instruction, int]) -> dict[Instruction, int]:
     )
 
 
-def _after(
-    issued: Instruction, pending: _Pending, early: dict[Instruction, list[Instruction]]
-) -> _Pending:
-    action = _action(issued)
-    if action in ("commit_group", "wait_group"):
-        (most,) = issued.operands if action == "wait_group" else (None,)
-        if isinstance(most, Immediate):
-            left = (
-                {}
-                if issued.guard
-                else {
-                    held: {by: age for by, age in ages.items() if age <= most.number}
-                    for held, ages in pending.items()
-                }
+def _through(block: Block, pending: _Pending, early: _Early) -> _Pending:
+    """Gives what is pending at a block's end, and adds its doubtful uses to `early`."""
+    pending = dict(pending)
+    commits = [
+        at for at, issued in enumerate(block.instructions) if _action(issued) == "commit_group"
+    ]
+    for at, issued in enumerate(block.instructions):
+        action = _action(issued)
+        if action == "commit_group" and not issued.guard:
+            pending = {
+                held: {by: age + 1 for by, age in ages.items()} for held, ages in pending.items()
+            }
+        elif action == "wait_group" and not issued.guard:
+            most = min(
+                [item.number for item in issued.operands if isinstance(item, Immediate)], default=0
             )
-            return pending if issued.guard else {held: ages for held, ages in left.items() if ages}
-        step = 0 if issued.guard else 1
-        return {
-            held: {by: age + step for by, age in ages.items()} for held, ages in pending.items()
-        }
-    if not pending and not action:
-        return pending
-    used = list(registers_in(issued.operands[1:] if action else issued.operands))
-    # Compilers copy an accumulator from one name to the next, and ptxas removes the copy.
-    if issued.opcode in ("mov", "selp"):
-        copied = _merged(*(pending.get(register, {}) for register in issued.reads))
-        left = {held: ages for held, ages in pending.items() if held not in issued.targets}
-        return left | dict.fromkeys(issued.targets if copied else [], copied)
-    if products := _merged(*(pending.get(register, {}) for register in used)):
-        early[issued] = list(products)
-    return (
-        pending | {target: {issued: 0} for target in issued.targets}
-        if action == "mma_async"
-        else pending
-    )
+            pending = {
+                held: {by: age for by, age in ages.items() if age <= most}
+                for held, ages in pending.items()
+            }
+        elif issued.opcode in ("mov", "selp"):
+            # Compilers copy an accumulator from one name to the next, and ptxas removes the copy.
+            copied = _merged(*(pending.get(register, {}) for register in issued.reads))
+            pending |= {held: copied for held in issued.targets if copied or held in pending}
+        elif pending:
+            used = registers_in(issued.operands[1:] if action else issued.operands)
+            ages = _merged(*(pending.get(register, {}) for register in used))
+            # Triton sums fp8 partial results before their commit, and relies on ptxas to wait.
+            is_before_commit = at < max(commits, default=0)
+            if products := [by for by, age in ages.items() if age or not is_before_commit]:
+                early[issued] = products
+        if action == "mma_async":
+            pending |= {target: {issued: 0} for target in issued.targets}
+    return {held: ages for held, ages in pending.items() if ages}
 
 
 def add_checks(blocks: list[Block]) -> None:
     entering: dict[Block, _Pending] = {blocks[0]: {}}
-    early: dict[Instruction, list[Instruction]] = {}
+    early: _Early = {}
     waiting = {blocks[0]}
     while waiting:
         waiting.remove(block := min(waiting, key=lambda block: block.number))
-        pending = entering[block]
-        for issued in block.instructions:
-            pending = _after(issued, pending, early)
+        pending = _through(block, entering[block], early)
         for successor in block.successors:
             known = entering.get(successor, {})
             joined = known | {
@@ -82,7 +80,7 @@ def add_checks(blocks: list[Block]) -> None:
         _count_groups(blocks, early)
 
 
-def _count_groups(blocks: list[Block], early: dict[Instruction, list[Instruction]]) -> None:
+def _count_groups(blocks: list[Block], early: _Early) -> None:
     """Groups are numbered from 1. Each product notes the group that it was last issued in."""
     products = dict.fromkeys(product for found in early.values() for product in found)
     groups = {product: Register(f"wgmma group {at}", 32) for at, product in enumerate(products)}

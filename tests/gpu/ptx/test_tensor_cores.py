@@ -195,6 +195,8 @@ COMMIT, WAIT = "wgmma.commit_group.sync.aligned;", "wgmma.wait_group.sync.aligne
         (COMMIT, False),
         (f"{WAIT} 0;", False),
         (f"{COMMIT} {WAIT} 1;", False),
+        (f"add.f32 v, d0, d0; {COMMIT} {WAIT} 0;", True),
+        (f"{COMMIT} add.f32 v, d0, d0; {COMMIT} {WAIT} 0;", False),
         (f"{COMMIT} {COMMIT} {WAIT} 1;", True),
         (f"{COMMIT} mov.b32 u, d0; add.f32 v, u, u; {WAIT} 0; mov.b32 d0, v;", False),
         (f"{COMMIT} mov.b32 u, d0; {WAIT} 0; mov.b32 d0, u;", True),

@@ -37,6 +37,7 @@ ASYNCHRONOUS = frozenset({"cp", "mbarrier", "wgmma"})
 MBARRIER = ("stamp", "phase", "seen", "expected", "pending", "bytes", "gathering", "completed")
 _CHUNK = 16  # bytes; bulk copies and swizzles move no less
 _SHARED = "shared(::cta)?"
+_MOST_VAIN_WAITS = 1 << 23  # in a row, counted over all threads
 _NAN = 0x7FF77FF7  # in each floating-point type
 _GROUPS = {"cp.async": "copy", "cp.async.bulk": "bulk", "wgmma": "wgmma"}
 _GROUP = re.compile(r"(.*)\.(commit_group|wait_group|wait_all)(\.read|\.sync\.aligned)?")
@@ -192,6 +193,8 @@ def _serve_mbarrier(state: State, stamp: Value, *, words: frozenset[str]) -> Non
         elif words & {"test_wait", "try_wait"}:
             is_over = ((phase ^ given) & 1).ne(0) if "parity" in words else phase.ne(given)
             answers[thread] = state.flag(is_over)
+            state["vain waits"] = waits = is_over.select(0, state["vain waits"] + 1)
+            state.fail(waits > _MOST_VAIN_WAITS, "endless wait", site_of(stamp), thread)
             with builder.when(is_over & barrier["seen"].ne(phase)):
                 barrier["seen"] = phase
                 races.complete_copies(state, 0)
@@ -328,10 +331,8 @@ def _serve_bulk_copy(state: State, reading: Value, writing: Value, *, rank: int,
         if way == "in":
             barrier = _mbarrier_at(state, at_barrier, stamped(state, reading + thread))
             counter, ticket = barrier.address_of("seen"), barrier["phase"]
-        with (
-            builder.repeat(chunks + (MAX_THREADS - 1) >> 10) as batch,
-            builder.when(state.is_sound),
-        ):
+        batches = state.is_sound.select(chunks.at_most(1 << 15) + (MAX_THREADS - 1) >> 10, 0)
+        with builder.repeat(batches) as batch:
             left = (chunks - batch * MAX_THREADS).at_most(MAX_THREADS)
             lanes = left + (WARP - 1) & -WARP
             for is_source in (True, False):

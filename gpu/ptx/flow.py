@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 
 from ulpgate.gpu.ptx.kernel import Instruction, KernelError, Location, Register, UnsupportedError
@@ -138,6 +139,17 @@ def nested(blocks: list[Block], head: Block | None = None, depth: int = 0) -> li
         else first
         for first, *rest in components
     ]
+
+
+def phases(blocks: list[Block], barriers: Container[Block]) -> list[set[Block]]:
+    """Sets of basic blocks. Between two barriers of all threads, they all stay within one set."""
+    phase_of = {block: {block} for block in blocks}
+    for block in blocks:
+        for successor in () if block in barriers else block.successors:
+            if (other := phase_of[successor]) is not (own := phase_of[block]):
+                own |= other
+                phase_of |= dict.fromkeys(other, own)
+    return list({id(phase): phase for phase in phase_of.values()}.values())
 
 
 def reachable(start: Block) -> set[Block]:

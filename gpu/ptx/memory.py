@@ -171,10 +171,28 @@ def ordering_flags(
     return {issued: own & ~ordering.RELEASES for issued, own in flags.items()}
 
 
+def unrivalled_reads(
+    phases: list[set[flow.Block]], provenance: Provenance
+) -> Iterator[Instruction]:
+    """Reads of shared memory between barriers that have no write to it between them."""
+    for phase in phases:
+        body = [issued for block in phase for issued in block.instructions]
+        writes = (issued for issued in body if issued.opcode in ("st", "cp", *ATOMICS))
+        if not any(
+            "bulk" in write.modifiers
+            if write.opcode == "cp"
+            else provenance.is_shared(write) or provenance.region(write) == ANY_REGION
+            for write in writes
+        ):
+            yield from (read for read in body if read.opcode == "ld" and provenance.is_shared(read))
+
+
 class Access:
     """`partial`, `copy` and `wgmma` are modifiers that only lowered instructions have."""
 
-    def __init__(self, machine: Machine, issued: Instruction, region: int, flags: int) -> None:
+    def __init__(
+        self, machine: Machine, issued: Instruction, region: int, flags: int, is_unrivalled: bool
+    ) -> None:
         is_atomic = issued.opcode in ATOMICS
         more = ("|".join(_ATOMIC_TYPES), "noftz") if is_atomic else ()
         self._type, vector, *words = modifiers_of(issued, *_MODIFIERS, *more)
@@ -184,9 +202,17 @@ class Access:
         if span > 4 * DATA_WORDS or (is_atomic and not self._is_listed(words[-2], words[-1], span)):
             raise lacking(issued)
         self._group = next((word for word in ("copy", "wgmma") if word in words), "")
-        kind = "in flight" if self._group else "atomic" if flags & ordering.ATOMIC else "plain"
-        kind = "plain" if kind == "atomic" and issued.opcode not in ("ld", "ldu") else kind
-        self._form, self._region = Form(span, region >= 0, kind, "partial" in words), region
+        kinds = {
+            "in flight": self._group,
+            "atomic": flags & ordering.ATOMIC and issued.opcode in ("ld", "ldu"),
+            "unrivalled": is_unrivalled,
+        }
+        kind = next((name for name, holds in kinds.items() if holds), "plain")
+        is_local = any(
+            item.space == "local" for item in machine.variables[max(region, 1) - 1 : region]
+        )
+        self._form = Form(span, region >= 0 and not is_local, kind, "partial" in words)
+        self._region = region
         site = machine.site(Site(issued.location, ACCESSES[issued.opcode], region))
         flags |= ordering.OF_WARPGROUP if "wgmma" in words else 0
         self._opcode, self._stamp = issued.opcode, site << ordering.SITE_SHIFT | flags

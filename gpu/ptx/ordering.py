@@ -86,7 +86,7 @@ def pass_barrier(state: State, event: Value) -> None:
     state["last barrier"] = event
     history = Record(state["shared history"], HISTORY)
     history["floor"] = history["count"]
-    with state.builder.each(state["lanes"]) as thread:
+    with state.each_lane() as thread:
         state.row("latest event")[thread] = event
 
 

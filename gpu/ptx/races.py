@@ -183,8 +183,25 @@ def _both_atomic(state: State, earlier: Value, stamp: Value) -> Value:
     return has(earlier & stamp, ATOMIC) & (is_near | ~has(earlier | stamp, BLOCK_SCOPE))
 
 
+def may_be_undefined(state: State, number: Value, lanes: Value, span: int) -> Value:
+    """A quick test of all lanes: whether any reads what was not written before the last barrier."""
+    builder, region = state.builder, state.region(number)
+    cells, shift, base = builder.buffer_at(region["cells"], "i64"), region["shift"], region["base"]
+    start, barrier = (state[name] << TIME_SHIFT for name in ("block start", "last barrier"))
+    found = builder.variable("i64")
+    found.set(state["is replay"] | (state.const(span) >> shift).eq(0).select(state.const(1), 0))
+    with state.each_lane(lanes) as lane, builder.when(state.row("valid length")[lane].ne(0)):
+        first = state.row("host")[lane] - base >> shift
+        with builder.repeat(state.const(span) >> shift) as more:
+            write = builder.load(cells, (first + more) * len(CELL))
+            with builder.when((write < start) | (write >= barrier)):
+                found.set(1)
+    return found.get().ne(0)
+
+
 def check_read(state: State, lane: Value, stamp: Value, kind: str) -> None:
-    """`kind` is plain, atomic, in flight, or update, whose data is still in memory."""
+    """`kind` is plain, atomic, in flight, update (whose data is still in memory), or unrivalled:
+    no thread can write shared memory between the barriers around it."""
     builder, cells = state.builder, _Cells(state, lane, stamp)
     barrier = state["last barrier"] << TIME_SHIFT
     start, is_replay = state["block start"] << TIME_SHIFT, state["is replay"].ne(0)

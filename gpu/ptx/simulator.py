@@ -146,7 +146,9 @@ class Simulator:
             Launch(self.kernel, translated, call, outcome),
             max(LOG_WORDS, rows * MAX_THREADS),
         )
-        fault, words, outputs = launch.run(compiled, launch.table(), outputs={"log": size})
+        fault, words, outputs = launch.run(
+            compiled, launch.table(), {"is logged": 1}, outputs={"log": size}
+        )
         if fault:
             raise launch.error(fault)
         if words["logged"] > LOG_WORDS:

@@ -23,7 +23,16 @@ from ulpgate.gpu.ptx.kernel import MAX_THREADS, WARP
 WORDS = (
     *("block", "lanes", "is reversed", "steps", "most steps", "logged", "answer"),
     *("failed block", "other stamp", "barrier bits", "pending blocks", "barriers", "mbarriers"),
-    *("regions", "region count", "spare", "is checked", "is replay", "junk"),
+    *(
+        "regions",
+        "region count",
+        "spare",
+        "is checked",
+        "is logged",
+        "is replay",
+        "junk",
+        "vain waits",
+    ),
     *("clock", "block start", "last barrier", "events", "marked from", "marked to", "last join"),
     *("shared history", "copies", "copy count", "suspects", "suspect slots", "suspect count"),
 )
@@ -69,6 +78,7 @@ FAULTS = {
     "deadlock": "is in a deadlock: only some of the threads that this barrier counts reach it",
     "steps": "is still in this loop after billions of steps: it may never end",
     "no mbarrier": "uses an mbarrier that is misplaced or not initialised",
+    "endless wait": "waits at an mbarrier that never gets all of its arrivals and bytes",
     "extra arrival": "arrives at an mbarrier more often than its count allows",
     "bad descriptor": "uses a tensor descriptor that is invalid, or has another rank",
     "finer cells": "",  # no fault of the kernel's: the race checker starts again
@@ -148,6 +158,20 @@ class State(Record):
 
     def flag(self, test: Value) -> Value:
         return test.select(self.const(1), 0)
+
+    @contextmanager
+    def each_lane(self, lanes: Value | None = None) -> Iterator[Value]:
+        """As `each`, without its tests of the bounds: lanes come in whole warps."""
+        warps = (self["lanes"] if lanes is None else lanes) >> 5
+        with self.builder.repeat(warps) as warp, self.builder.each(WARP) as lane:
+            yield lane + warp * WARP
+
+    def holds_anywhere(self, lanes: Value, test: Callable[[Value], Value]) -> Value:
+        found = self.builder.variable("i64")
+        found.set(0)
+        with self.each_lane(lanes) as lane, self.builder.when(test(lane)):
+            found.set(1)
+        return found.get().ne(0)
 
     @contextmanager
     def threads_with(self, name: str, lanes: Value | None = None) -> Iterator[Value]:

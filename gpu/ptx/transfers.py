@@ -27,7 +27,7 @@ class Form(NamedTuple):
     """What a routine is built for."""
 
     span: int  # a lane's bytes, and their alignment
-    has_region: bool  # else each lane's address tells
+    has_region: bool  # one for all lanes, which is not local
     kind: str = "plain"  # see `races.check_read`
     is_partial: bool = False  # a lane's length may be less than the span
     is_bulk: bool = False  # the lanes are pieces of one thread's copy
@@ -48,33 +48,35 @@ def region_at(state: State, address: Value) -> Value:
 
 def _locate(
     state: State, stamp: Value, region: Value, lanes: Value, form: Form,
-    move: Callable[[Value, Value], None] | None = None,
+    move: Callable[[Value, Value, Value], None] | None = None,
 ) -> None:  # fmt: skip
-    """Gives each lane its host address. `move` gets the lanes, each with a valid address."""
-    builder, spare = state.builder, state["spare"]
-    names = ("origin", "size", "start", "stride")
+    """Gives each lane its host address. `move` gets the lanes, those, and which are valid."""
+    builder = state.builder
+    names = ("origin", "size", "start")
     known = [state.region(region)[name] for name in names] if form.has_region else None
-    with builder.each(lanes) as lane:
-        length = state.row("length")[lane]
-        state.row("length")[lane], state.row("valid length")[lane] = 0, length
-        with builder.when(length.ne(0)):
-            address, number = state.row("address")[lane], region
-            if not known:
-                number = region_at(state, address)
-                is_barred = number.eq(0) & region.eq(NOT_SHARED)
-                number = is_barred.select(state["region count"] - 1, number)
-            first, size, start, stride = known or [state.region(number)[name] for name in names]
-            offset, on = address - first, length.ne(0)
-            is_inside = (offset >= 0) & (offset <= size - length.to("i64"))
-            is_valid = is_inside & (offset & form.span - 1).eq(0)
-            with builder.when(~is_valid):
-                cause = is_inside.select(state.const(cause_code("alignment")), cause_code("bounds"))
-                state.fail(on, cause, site_of(stamp), lane, address)
-                state.row("valid length")[lane] = 0
-            state.row("host")[lane] = host = start + offset + lane * stride
-            state.row("region")[lane] = number
-            if move:
-                move(lane, (on & is_valid).select(host, spare))
+    is_needed = (state["is checked"] | state["is logged"]).ne(0) | (move is None)
+    with state.each_lane(lanes) as lane:
+        length, address, number = state.row("length")[lane], state.row("address")[lane], region
+        state.row("length")[lane], on = 0, length.ne(0)
+        if not known:
+            number = (region < 0).select(region_at(state, address), region)
+            is_barred = number.eq(0) & region.eq(NOT_SHARED)
+            number = is_barred.select(state["region count"] - 1, number)
+        first, size, start = known or [state.region(number)[name] for name in names]
+        offset = address - first
+        is_inside = (offset >= 0) & (
+            offset <= size - (length.to("i64") if form.is_partial else form.span)
+        )
+        is_valid = on & is_inside & (offset & form.span - 1).eq(0)
+        with builder.when(on & ~is_valid):
+            cause = is_inside.select(state.const(cause_code("alignment")), cause_code("bounds"))
+            state.fail(on, cause, site_of(stamp), lane, address)
+        host = start + offset if known else start + offset + lane * state.region(number)["stride"]
+        with builder.when(is_needed):
+            state.row("host")[lane], state.row("region")[lane] = host, number
+            state.row("valid length")[lane] = is_valid.select(length, 0)
+        if move:
+            move(lane, host, is_valid)
 
 
 @contextmanager
@@ -104,18 +106,23 @@ def _is_one_word(form: Form) -> bool:
 
 @routine
 def load(state: State, stamp: Value, region: Value, lanes: Value, *, form: Form) -> None:
-    builder = state.builder
+    builder, spare = state.builder, state["spare"]
 
-    def move(lane: Value, host: Value) -> None:
-        state.row("data 0")[lane] = builder.peek(host, form.span)
+    def move(lane: Value, host: Value, is_valid: Value) -> None:
+        with builder.when(is_valid):
+            state.row("data 0")[lane] = builder.peek(is_valid.select(host, spare), form.span)
 
     _locate(state, stamp, region, lanes, form, move if _is_one_word(form) else None)
     if not _is_one_word(form):
         with state.threads_with("valid length", lanes) as lane:
             for _, host, data, size in _pieces(state, lane, form):
                 builder.write(data, builder.read(host, size), size)
-    is_watched = state.region(region)["cells"] if form.has_region else state["is checked"]
-    with builder.when(is_watched.ne(0)):
+    is_due = (state.region(region)["cells"] if form.has_region else state["is checked"]).ne(0)
+    if form.kind == "unrivalled":
+        (is_due,) = builder.lazily(
+            is_due, lambda: [races.may_be_undefined(state, region, lanes, form.span)], [is_due]
+        )
+    with builder.when(is_due):
         _check_reads(state, stamp, lanes, form=Form(0, False, form.kind, is_bulk=form.is_bulk))
 
 
@@ -139,11 +146,11 @@ def _check_write(state: State, lane: Value, stamp: Value, changed: Value, *, kin
 
 @routine
 def store(state: State, stamp: Value, region: Value, lanes: Value, *, form: Form) -> None:
-    builder, is_checked = state.builder, state["is checked"].ne(0)
+    builder, is_checked, spare = state.builder, state["is checked"].ne(0), state["spare"]
 
-    def move(lane: Value, host: Value) -> None:
-        with builder.when(~is_checked):
-            builder.poke(host, state.row("data 0")[lane], form.span)
+    def move(lane: Value, host: Value, is_valid: Value) -> None:
+        with builder.when(~is_checked), builder.when(is_valid):
+            builder.poke(is_valid.select(host, spare), state.row("data 0")[lane], form.span)
 
     _locate(state, stamp, region, lanes, form, move if _is_one_word(form) else None)
     changed = builder.variable("i64")

@@ -41,6 +41,7 @@ from ulpgate.gpu.ptx.memory import (
     Provenance,
     modifiers_of,
     ordering_flags,
+    unrivalled_reads,
 )
 from ulpgate.gpu.ptx.ordering import ATOMIC
 from ulpgate.gpu.ptx.state import SPACES
@@ -133,14 +134,18 @@ class _Translation:
         order = flow.nested(blocks)
         flags = ordering_flags(blocks, order, provenance)
         self.atomics = {access for access, own in flags.items() if own & ATOMIC}
+        plain = [block for block in blocks if _is_syncthreads(block.meeting)]
+        self._barrier_bits = {block: 1 << slot % 63 for slot, block in enumerate(plain)}
+        self._after = {block: flow.reachable(block.successors[0]) for block in plain}
+        unrivalled = set(unrivalled_reads(flow.phases(blocks, self._after), provenance))
         self._collectives: dict[Instruction, Collective] = {}
         for issued in (issued for block in blocks for issued in block.instructions):
             with _reading(issued):
                 if issued.collective:
                     self._collectives[issued] = issued.collective
                 elif issued.opcode in ACCESSES:
-                    region = provenance.region(issued)
-                    self._collectives[issued] = Access(machine, issued, region, flags[issued])
+                    facts = provenance.region(issued), flags[issued], issued in unrivalled
+                    self._collectives[issued] = Access(machine, issued, *facts)
                 elif issued.opcode in ASYNCHRONOUS:
                     self._collectives[issued] = async_copy.operation(machine, issued)
         self._stretches = {block: self._cut(block) for block in blocks}
@@ -148,9 +153,6 @@ class _Translation:
         self._position = self.state.row("position")
         self._pending = builder.scratch("i64", len(blocks) + 1)
         self._has_barriers = any(_is_barrier(block.meeting) for block in blocks)
-        plain = [block for block in blocks if _is_syncthreads(block.meeting)]
-        self._barrier_bits = {block: 1 << slot % 63 for slot, block in enumerate(plain)}
-        self._after = {block: flow.reachable(block.successors[0]) for block in plain}
         self._may_wait = any(block.meeting for block in blocks)
         with builder.when(self.state.is_sound):
             self._start_block()
@@ -228,11 +230,7 @@ class _Translation:
             warps.meet_in_warps(self.state, kind, is_stuck, form=form)
 
     def _any_thread(self, test: Callable[[Value], Value]) -> Value:
-        self.state["answer"] = 0
-        with self.builder.each(self.machine.lanes) as index:  # noqa: SIM117
-            with self.builder.when(test(self._position[index])):
-                self.state["answer"] = 1
-        return self.state["answer"].ne(0)
+        return self.state.holds_anywhere(self.machine.lanes, lambda at: test(self._position[at]))
 
     def _in_order(self, order: list[Block | Loop]) -> None:
         for item in order:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 
 from ulpgate.approximations.codegen.ir import Value
 from ulpgate.gpu.ptx import races
@@ -60,7 +61,7 @@ class Barrier:
     def __init__(self, issued: Instruction) -> None:
         self._reduction = ".".join(issued.modifiers)
         self._operands = issued.sources[: -1 if self._reduction else None]
-        is_reduction = issued.opcode == "bar.red"
+        is_reduction, self._is_partial = issued.opcode == "bar.red", len(self._operands) > 1
         if self._reduction not in (_REDUCTIONS[1:] if is_reduction else _REDUCTIONS[:1]):
             raise lacking(issued)
 
@@ -75,7 +76,27 @@ class Barrier:
         )  # fmt: skip
 
     def combine(self, machine: Machine) -> None:
-        meet_at_barriers(machine.state, 0)
+        (meet_at_barriers if self._reduction or self._is_partial else _synchronise)(
+            machine.state, 0
+        )
+
+
+@routine
+def _synchronise(state: State, is_stuck: Value) -> None:
+    """The usual case, in vectors: all threads come to one `__syncthreads()` together."""
+    builder, first, lanes = state.builder, state.const(0), state["lanes"]
+    is_whole = _are_alike(state, first, lanes, "position", "site", "waits for")
+    with builder.when(is_whole):
+        with builder.when(state["is checked"].ne(0)):
+            latest, event = state.row("latest event"), builder.variable("i64")
+            event.set(latest[first])
+            with builder.repeat(lanes - 1) as at, builder.when(latest[at + 1].ne(latest[at])):
+                event.set(joined(state, event.get(), latest[at + 1]))
+            pass_barrier(state, add_event(state, -1, -1, event.get()))
+        state["barrier bits"] = 0
+        _wake_all(state, first, lanes)
+    with builder.when(~is_whole):
+        meet_at_barriers(state, is_stuck)
 
 
 @routine
@@ -200,8 +221,10 @@ def meet_in_warps(state: State, kind: Value, is_stuck: Value, *, form: str) -> N
     """When no thread can run, a warp's earliest instruction goes ahead without those it lacks."""
     builder, position, members = state.builder, state.row("position"), state.row("members")
     alive, waiting, group, earliest = (builder.variable("i64") for _ in range(4))
-    with builder.repeat(state["lanes"] >> 5) as warp:
-        first = warp * WARP
+    with (
+        builder.repeat(state["lanes"] >> 5) as warp,
+        builder.when(~_met_as_one(state, kind, form, first := warp * WARP)),
+    ):
         for variable, start in ((alive, 0), (waiting, 0), (earliest, -(2**31))):
             variable.set(start)
         with builder.repeat(WARP) as lane:
@@ -220,6 +243,44 @@ def meet_in_warps(state: State, kind: Value, is_stuck: Value, *, form: str) -> N
             is_forced = is_stuck.ne(0) & position[leader].to("i64").eq(earliest.get())
             with builder.when(is_ready | is_forced):
                 _exchange(state, form, first, group.get())
+
+
+def _are_alike(state: State, first: Value, lanes: Value, *rows: str) -> Value:
+    def differs(lane: Value) -> Value:
+        words = (state.row(name) for name in rows)
+        return reduce(Value.__or__, (row[lane + first].ne(row[first]) for row in words))
+
+    return ~state.holds_anywhere(lanes, differs)
+
+
+def _wake_all(state: State, first: Value, lanes: Value) -> None:
+    _wake(state, first)
+    position = state.row("position")[first]
+    with state.each_lane(lanes) as lane:
+        state.row("position")[lane + first], state.row("waits for")[lane + first] = position, 0
+
+
+def _met_as_one(state: State, kind: Value, form: str, first: Value) -> Value:
+    """The usual case, in vectors: a whole warp at one shuffle or `__syncwarp()`."""
+    builder, lanes, is_sync = state.builder, state.const(WARP), form == "bar.warp"
+    if not (is_sync or form.startswith("shfl")):
+        return builder.const(False, "bool")
+    rows = "position", "site", "members", *(["latest event"] if is_sync else [])
+    is_whole = state.row("waits for")[first].to("i64").eq(kind) & state.row("members")[first].eq(-1)
+    is_whole &= _are_alike(state, first, lanes, *rows)
+    with builder.when(is_whole):
+        if is_sync:
+            with builder.when(state["is checked"].ne(0)):
+                event = add_event(state, masks_of(first)[0], -1, state.row("latest event")[first])
+                with builder.each(WARP) as lane:
+                    state.row("latest event")[lane + first] = event
+        else:
+            targets = builder.buffer_at(state.row("target")[first], "i32")
+            with builder.each(WARP) as lane:
+                source = first + _lane(state, "source", lane + first)
+                builder.store(targets, lane, state.row("value")[source])
+        _wake_all(state, first, lanes)
+    return is_whole
 
 
 @contextmanager

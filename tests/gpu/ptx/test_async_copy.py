@@ -108,6 +108,7 @@ def test_a_use_that_comes_too_soon_is_a_fault_and_its_twin_is_right(name):
     [
         ("COPY(s, x + 1022, 16);", "reads out of bounds: byte 4,088 of `x`"),
         ("COPY(s, x, 20 + t);", "more bytes than"),
+        ("if (!t) INIT(bar, 65); __syncthreads(); ARRIVE(bar); AWAIT(bar, 0);", "never gets"),
         ("ARRIVE(bar);", "mbarrier that is misplaced or not initialised"),
         ("if (!t) { INIT(bar, 1); EXPECT(bar, 16); ARRIVE(bar); }", "more often than"),
     ],

@@ -1,14 +1,18 @@
 """How threads branch, exchange values and share memory; and each way in which a kernel can fail."""
 
+import struct
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from tests.gpu.ptx.cuda import Cuda, X
 from tests.gpu.ptx.harness import Program, ptx_of
-from ulpgate.gpu.ptx.kernel import KernelError
-from ulpgate.gpu.ptx.linker import link
+from ulpgate.gpu.ptx.kernel import Call, KernelError, Pointer, Struct
+from ulpgate.gpu.ptx.linker import link, outline
 from ulpgate.gpu.ptx.parser import parse
-from ulpgate.gpu.ptx.simulator import Outcome
+from ulpgate.gpu.ptx.simulator import Outcome, check_call
 
 A = np.random.default_rng(0).integers(1, 50, 128)
 WARPS, LANE = A.reshape(4, 32), np.arange(32)
@@ -69,6 +73,12 @@ def test_shared_memory_is_a_blocks_own_and_atomics_take_turns():
         ("barrier.cluster.wait; mov.u32 d32, 0", "lacks clusters"),
         ("tcgen05.fence::after_thread_sync; mov.u32 d32, 0", "lacks Blackwell's tensor cores"),
         ("add.fancy.f32 d32, a32, a32", "lacks the instruction `add.fancy.f32`"),
+        ("atom.global.add.f16 d16, [to], a16", "lacks the instruction"),
+        ("atom.global.min.f32 d32, [to], a32", "lacks the instruction"),
+        ("ld.global.shared.u32 d32, [from]", "lacks the instruction"),
+        ("redux.sync.add.f32 d32, a32, -1", "lacks the instruction"),
+        ("shfl.bfly.b32 d32, a32, 1, 31", "lacks the instruction"),
+        ("setp.lt.u32 p, t, 32; selp.b32 d32, 1, 2, p; bar.sync d32, 128", "deadlock"),
         ("mov.u32 d32, %clock", "lacks the register `%clock`"),
         ("add.f32 d32, a32", "does not take these operands"),
     ],
@@ -89,3 +99,74 @@ def test_damaged_text_is_refused_or_read():
         except KernelError:
             refused += 1
     assert refused > 100
+
+
+def test_shuffles_on_two_paths_meet():
+    arms = (
+        "and.b32 u, t, 1; setp.eq.u32 p, u, 0; @p bra even; "
+        "shfl.sync.bfly.b32 c32, a32, 1, 31, -1; shfl.sync.bfly.b32 d32, c32, 3, 31, -1; bra join; "
+        "even: add.u32 u, a32, 100; shfl.sync.bfly.b32 b32, u, 1, 31, -1; "
+        "shfl.sync.bfly.b32 d32, b32, 3, 31, -1; join: add.u32 d32, d32, 0"
+    )
+    guarded = "@p vote.sync.ballot.b32 d32, p, -1; @!p vote.sync.ballot.b32 d32, p, -1"
+    results, threads = Program([arms, guarded])(A), np.arange(128)
+    assert_array_equal(results[arms], np.where(threads % 2, A, A + 100)[threads ^ 2])
+    assert_array_equal(results[guarded], 0x55555555)
+
+
+def test_half_of_a_register_is_an_address_by_itself():
+    text = f"{STORED}; or.b64 at, at, 0x700000000; mov.b64 {{u, c32}}, at; ld.shared.u32 d32, [u]"
+    assert_array_equal(Program([text])(A)[text], A)
+
+
+def test_atomics_on_floats_flush_and_take_vectors():
+    def added(name, operand="a32"):
+        at = "[to+32]"
+        return f"st.global.b64 {at}, 0; red.global.{name} {at}, {operand}; ld.global.b64 d64, {at}"
+
+    tiny, halves = [3], [0x3C00_4000]  # a subnormal; 1 and 2 in fp16
+    texts = [
+        added("add.f32"),
+        added("add.noftz.f32"),
+        added("add.v2.f32", "{b32, 0f3F800000}"),
+        added("max.noftz.v2.f16x2", "{b32, 0xBC003C00}"),
+        "mov.b64 d64, 0",
+    ]
+    results = [int(values[0]) for values in Program(texts)(tiny, halves).values()]
+    assert results[:4] == [0, 3, 0x3F800000_3C004000, 0x00003C00_3C004000]
+
+
+def test_structures_are_passed_by_value():
+    head = "struct Many { short shift; int at[5]; float* rows[2]; };"
+    body = "y[t] = many.rows[t % 2][many.at[t % 5]] + many.rows[1][1] + many.shift + size.z;"
+    kernel, y = Cuda(body, head=head, parameters="Many many, uint3 size, float* y"), X[:64] * 0
+    rows = {24: Pointer("`a`", X), 32: Pointer("`b`", X[:108].copy(), 400)}
+    size, threads = Struct(struct.pack("3I", 1, 2, 3)), np.arange(64)
+
+    def run(*places):
+        many = Struct(struct.pack("h5i2P", -7, *places, 0, 0), rows)
+        kernel.launch([many, size, Pointer("`y`", y)])
+
+    run(4, 0, 3, 1, 7)
+    places = np.array([4, 0, 3, 1, 7])[threads % 5] + 100 * (threads % 2)
+    assert_array_equal(y, X[places] + X[101] - 4)
+    with pytest.raises(KernelError, match="out of bounds: byte 432 of `b`"):
+        run(4, 0, 3, 1, 8)
+
+
+@pytest.mark.parametrize(
+    ("static", "launch", "arch", "message"),
+    [
+        (4096, ((1, 65_536), (1,)), 90, "the grid's y is 65,536"),
+        (4096, ((1, 1, 65_536), (1,)), 90, "the grid's z"),
+        (4096, ((1,), (1, 1, 65)), 90, "the block's z is 65"),
+        (49_160, ((1,), (1,)), 90, "49,160 bytes of static shared memory"),
+        (4096, ((1,), (1,), 95 * 1024 + 1), 89, "from 0 to 97,280 on sm_89"),
+        (49_152, ((65_536, 1), (4, 4, 64), 179 * 1024), 90, None),
+    ],
+)
+def test_a_launch_keeps_to_cudas_limits(static, launch, arch, message):
+    text = ptx_of(["ld.shared.u32 d32, [s]; tcgen05.fence::after_thread_sync"])
+    kernel = outline(parse(text.replace("s[4096]", f"s[{static}]")), "k")
+    with pytest.raises(KernelError, match=message) if message else nullcontext():
+        check_call(kernel, Call([], *launch), arch)

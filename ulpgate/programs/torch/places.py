@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# The mark for the host lasts one stay on the device: a module judged in a later one has moved there.
-on_host: ContextVar[object] = ContextVar("the host's mark", default=object())
+# The host's mark lasts one stay on the device: a module judged in a later one has moved there.
+on_host: ContextVar[object] = ContextVar("the host's mark", default="outside")
 
 
 def storage_of(tensor: Any) -> Any:

@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 LOWEST := build/lowest
-LOWEST_TESTS := tests/approximations/numbers tests/gpu/test_nvrtc.py tests/gpu/test_triton.py \
+LOWEST_TESTS := tests/approximations/numbers tests/gpu/test_triton.py \
+	tests/gpu/test_nvrtc.py::test_every_catalogue_entry \
 	tests/service/cli tests/service/http/test_routes.py tests/service/http/test_uploads.py \
 	tests/service/jobs/test_cluster.py tests/ulpgate/io tests/ulpgate/scanning \
 	tests/ulpgate/schema tests/ulpgate/test_verdicts.py

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from ulpgate.gpu.ptx.kernel import Instruction, KernelError, Location, Register, UnsupportedError
 
 # Threads wait for others at these.
-MEETINGS = frozenset(
-    {"bar", "bar.red", "bar.arrive", "bar.warp", "shfl", "vote", "redux", "match", "activemask"}
-)
+MEETINGS = frozenset({
+    "bar", "bar.red", "bar.arrive", "bar.warp", "shfl", "vote", "redux", "match", "activemask",
+    "gather",
+})  # fmt: skip
 _MAX_LOOP_DEPTH = 32
 
 

@@ -15,6 +15,7 @@ from ulpgate.gpu.ptx.kernel import (
     Parameter,
     Register,
     Slot,
+    Special,
     Variable,
     leaves,
     registers_in,
@@ -134,6 +135,32 @@ def _polled(order: list[flow.Block | flow.Loop]) -> Iterator[Operand]:
             yield from (place for place in places if written.isdisjoint(registers_in(place)))
 
 
+def agreed_stores(instructions: list[Instruction]) -> Iterator[Instruction]:
+    """Stores of a butterfly's sum, or of what is computed from it and nothing of a lane's own.
+
+    A fused product makes the lanes' sums differ in the last bits, and any one of them is right.
+    """
+    swapped = {
+        item.targets[0] for item in instructions if "bfly" in item.modifiers and item.targets
+    }
+    reduced: set[Register] = set()
+    own: set[Operand] = {Special(f"%{name}") for name in ("tid.x", "tid.y", "tid.z", "laneid")}
+    for _ in range(2 if swapped else 0):  # the second pass follows values round loops
+        for issued in instructions:
+            sources = set(leaves(issued.sources))
+            if issued.opcode in ("add", "fma") and not sources.isdisjoint(swapped):
+                reduced.update(issued.targets)
+            elif issued.opcode in ("atom", "shfl") or not sources.isdisjoint(own):
+                own.update(issued.targets)
+            elif not sources.isdisjoint(reduced):
+                reduced.update(issued.targets)
+    for issued in instructions if reduced else ():
+        if issued.opcode == "st" and all(
+            part in reduced and part not in own for part in leaves(issued.sources[1:2])
+        ):
+            yield issued
+
+
 def ordering_flags(
     blocks: list[flow.Block], order: list[flow.Block | flow.Loop], provenance: Provenance
 ) -> dict[Instruction, int]:
@@ -191,7 +218,7 @@ class Access:
     """`partial`, `copy` and `wgmma` are modifiers that only lowered instructions have."""
 
     def __init__(
-        self, machine: Machine, issued: Instruction, region: int, flags: int, is_unrivalled: bool
+        self, machine: Machine, issued: Instruction, region: int, flags: int, kind: str
     ) -> None:
         is_atomic = issued.opcode in ATOMICS
         more = ("|".join(_ATOMIC_TYPES), "noftz") if is_atomic else ()
@@ -205,9 +232,8 @@ class Access:
         kinds = {
             "in flight": self._group,
             "atomic": flags & ordering.ATOMIC and issued.opcode in ("ld", "ldu"),
-            "unrivalled": is_unrivalled,
         }
-        kind = next((name for name, holds in kinds.items() if holds), "plain")
+        kind = next((name for name, holds in kinds.items() if holds), kind)
         is_local = any(
             item.space == "local" for item in machine.variables[max(region, 1) - 1 : region]
         )

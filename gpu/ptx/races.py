@@ -265,7 +265,11 @@ def check_write(state: State, lane: Value, stamp: Value, changed: Value, kind: s
 
     `kind` is plain, in flight, or tracked: in flight until an mbarrier's phase is waited for.
     """
-    builder, cells, is_flying = state.builder, _Cells(state, lane, stamp), kind != "plain"
+    builder, cells, is_flying = (
+        state.builder,
+        _Cells(state, lane, stamp),
+        kind in ("in flight", "tracked"),
+    )
     barrier, start = (state[name] << TIME_SHIFT for name in ("last barrier", "block start"))
     floor = Record(cells.history, HISTORY)["floor"]
     with builder.when(cells.are_ready(writes=True)):

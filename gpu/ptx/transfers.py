@@ -12,7 +12,7 @@ from ulpgate.approximations.codegen.ir import Value
 from ulpgate.gpu.ptx import races
 from ulpgate.gpu.ptx.floats import plain_sum
 from ulpgate.gpu.ptx.integers import LOGIC, extremum
-from ulpgate.gpu.ptx.kernel import TYPE_BITS, Instruction, Operand
+from ulpgate.gpu.ptx.kernel import TYPE_BITS, WARP, Instruction, Operand
 from ulpgate.gpu.ptx.ordering import site_of, stamped
 from ulpgate.gpu.ptx.rounding import elements, flushed, packed
 from ulpgate.gpu.ptx.state import SPACES, State, cause_code, routine
@@ -144,6 +144,16 @@ def _check_write(state: State, lane: Value, stamp: Value, changed: Value, *, kin
     races.check_write(state, lane, stamp, changed, kind)
 
 
+def _take_last_lanes_data(state: State, lanes: Value, span: int) -> None:
+    """The lanes of a warp that store to one place all come to store what the last one does."""
+    hosts, rows = state.row("host"), [state.row(f"data {word}") for word in range(-(-span // 4))]
+    with state.threads_with("valid length", lanes) as other, state.builder.each(WARP) as lane:
+        lane += other & -WARP
+        with state.builder.when(hosts[lane].eq(hosts[other]) & (lane < other)):
+            for row in rows:
+                row[lane] = row[other]
+
+
 @routine
 def store(state: State, stamp: Value, region: Value, lanes: Value, *, form: Form) -> None:
     builder, is_checked, spare = state.builder, state["is checked"].ne(0), state["spare"]
@@ -153,6 +163,9 @@ def store(state: State, stamp: Value, region: Value, lanes: Value, *, form: Form
             builder.poke(is_valid.select(host, spare), state.row("data 0")[lane], form.span)
 
     _locate(state, stamp, region, lanes, form, move if _is_one_word(form) else None)
+    if form.kind == "agreed":
+        with builder.when(is_checked):
+            _take_last_lanes_data(state, lanes, form.span)
     changed = builder.variable("i64")
     with (
         builder.when(is_checked | (not _is_one_word(form))),

@@ -39,6 +39,7 @@ from ulpgate.gpu.ptx.memory import (
     ATOMICS,
     Access,
     Provenance,
+    agreed_stores,
     modifiers_of,
     ordering_flags,
     unrivalled_reads,
@@ -108,6 +109,11 @@ def translate(
     blocks = flow.basic_blocks(instructions)
     tensor_cores.lower(blocks, arch)
     policies = fuse(blocks)
+    if any(
+        item.opcode in ("mbarrier", "atom") or "volatile" in item.modifiers for item in instructions
+    ):
+        for block in blocks:  # only in a loop that spins can threads fall behind
+            block.instructions = warps.with_gathering(block.instructions)
     blocks = flow.cut_at_meetings(blocks)
     instructions = [issued for block in blocks for issued in block.instructions]
     provenance = Provenance(instructions, pointers)
@@ -137,14 +143,17 @@ class _Translation:
         plain = [block for block in blocks if _is_syncthreads(block.meeting)]
         self._barrier_bits = {block: 1 << slot % 63 for slot, block in enumerate(plain)}
         self._after = {block: flow.reachable(block.successors[0]) for block in plain}
-        unrivalled = set(unrivalled_reads(flow.phases(blocks, self._after), provenance))
+        instructions = [issued for block in blocks for issued in block.instructions]
+        unrivalled = unrivalled_reads(flow.phases(blocks, self._after), provenance)
+        kinds = dict.fromkeys(unrivalled, "unrivalled")
+        kinds |= dict.fromkeys(agreed_stores(instructions), "agreed")
         self._collectives: dict[Instruction, Collective] = {}
-        for issued in (issued for block in blocks for issued in block.instructions):
+        for issued in instructions:
             with _reading(issued):
                 if issued.collective:
                     self._collectives[issued] = issued.collective
                 elif issued.opcode in ACCESSES:
-                    facts = provenance.region(issued), flags[issued], issued in unrivalled
+                    facts = provenance.region(issued), flags[issued], kinds.get(issued, "plain")
                     self._collectives[issued] = Access(machine, issued, *facts)
                 elif issued.opcode in ASYNCHRONOUS:
                     self._collectives[issued] = async_copy.operation(machine, issued)

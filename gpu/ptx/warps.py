@@ -25,7 +25,7 @@ BARRIER = ("arrived", "ran on", "expected", "total", "warps", "new warps", "even
 _ARRIVES, _SYNCS, _AT_BARRIER = 1, 2, 3
 _REDUCTIONS = ("", "popc.u32", "and.pred", "or.pred")
 _WARP_FORMS = {
-    "bar.warp", "activemask.b32", "match.any.b32", "vote.ballot.b32",
+    "bar.warp", "gather.32", "gather.128", "activemask.b32", "match.any.b32", "vote.ballot.b32",
     *(f"shfl.{mode}.b32" for mode in ("up", "down", "bfly", "idx")),
     *(f"vote.{mode}.pred" for mode in ("all", "any", "uni")),
     *(f"redux.{name}.{type}" for name in ("add", "min", "max") for type in ("u32", "s32")),
@@ -175,7 +175,9 @@ class Exchange:
 
     def __init__(self, machine: Machine, issued: Instruction) -> None:
         self._form = str(issued).replace(".sync", "")
-        has_mask = issued.opcode in ("bar.warp", "activemask") or "sync" in issued.modifiers
+        has_mask = (
+            issued.opcode in ("bar.warp", "activemask", "gather") or "sync" in issued.modifiers
+        )
         if self._form not in _WARP_FORMS or not has_mask:
             raise lacking(issued)
         self._kind = machine.exchanges.setdefault(
@@ -185,11 +187,11 @@ class Exchange:
     def post(self, threads: Threads, step: Step, on: Value) -> None:
         issued, state = step.instruction, threads.machine.state
         words: dict[str, Value | int] = {"waits_for": self._kind, "members": 0}
-        if issued.opcode != "activemask":
+        if issued.sources:
             words["members"] = step.integer(issued.sources[-1], "b32")
         if issued.opcode == "vote":
             words["value"] = state.flag(step.integer(issued.sources[0], "pred"))
-        elif issued.opcode not in ("activemask", "bar.warp"):
+        elif len(issued.sources) > 1:
             words["value"] = step.integer(issued.sources[0], "b32")
         if issued.opcode == "shfl":
             words["source"], in_range = _shuffle_source(threads, step)
@@ -219,6 +221,8 @@ def _shuffle_source(threads: Threads, step: Step) -> tuple[Value, Value]:
 @routine
 def meet_in_warps(state: State, kind: Value, is_stuck: Value, *, form: str) -> None:
     """When no thread can run, a warp's earliest instruction goes ahead without those it lacks."""
+    if form.startswith("gather"):
+        return _gather(state, kind, is_stuck, int(form.partition(".")[2]))
     builder, position, members = state.builder, state.row("position"), state.row("members")
     alive, waiting, group, earliest = (builder.variable("i64") for _ in range(4))
     with (
@@ -258,6 +262,28 @@ def _wake_all(state: State, first: Value, lanes: Value) -> None:
     position = state.row("position")[first]
     with state.each_lane(lanes) as lane:
         state.row("position")[lane + first], state.row("waits for")[lane + first] = position, 0
+
+
+def with_gathering(instructions: list[Instruction]) -> list[Instruction]:
+    """A matrix instruction waits for those of its threads that are held up. That orders nothing."""
+    for at, issued in enumerate(instructions):
+        if issued.collective:
+            gather = Instruction(
+                "gather", (str(issued.collective.threads),), (), None, issued.location
+            )
+            return [*instructions[:at], gather, *instructions[at:]]
+    return instructions
+
+
+def _gather(state: State, kind: Value, is_stuck: Value, size: int) -> None:
+    builder, waits, lanes = state.builder, state.row("waits for"), state.const(size)
+    with builder.repeat(state["lanes"] / size) as group:
+        is_waiting = waits[first := group * size].to("i64").eq(kind)
+        with builder.when(is_waiting & _are_alike(state, first, lanes, "position")):
+            _wake_all(state, first, lanes)
+    with builder.when(is_stuck.ne(0)), state.threads_with("waits for") as thread:  # noqa: SIM117
+        with builder.when(waits[thread].to("i64").eq(kind)):
+            _wake(state, thread)
 
 
 def _met_as_one(state: State, kind: Value, form: str, first: Value) -> Value:

@@ -179,6 +179,13 @@ TWINS = {
         } while (old != assumed);""",
         ROWS.sum(),
     ),
+    "all lanes store their butterfly's sum": Twins(
+        """float sum = x[i] * x[i + 256] / 4096 * (x[i] / 3), own = sum;
+        for (int d = 16; d; d /= 2) sum += __shfl_xor_sync(~0u, sum, d);
+        work[i / 32] = BROKEN ? sum + own : sum * 2; // here
+        y[i] = x[i];""",
+        ROWS,
+    ),
     "named barriers": Twins(
         """__shared__ float s[32]; if (t >= 32) {
             if (BROKEN) asm volatile("bar.arrive 1, 64;" ::: "memory");

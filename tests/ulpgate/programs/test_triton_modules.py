@@ -88,6 +88,13 @@ def test_tensor_descriptors_made_on_the_host(arch):
     assert torch.equal(y, torch.cat([x, x.new_zeros(4, 32)]) + 1)
 
 
+def test_the_interpreter_is_refused():
+    from triton.runtime.interpreter import InterpretedFunction
+
+    with ulpgate.simulated_gpu(), pytest.raises(KernelError, match="unset TRITON_INTERPRET"):
+        InterpretedFunction(copy_tile.fn)[(1,)](torch.ones(1), torch.ones(1))
+
+
 def test_a_benchmark_runs_once_and_gives_no_time():
     runs = []
     with ulpgate.simulated_gpu():

@@ -12,6 +12,7 @@ import shlex
 import subprocess
 import sysconfig
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -32,6 +33,7 @@ from ulpgate.programs.torch.native_calls import NATIVE_DERIVATIVES, call_native,
 from ulpgate.schema.errors import RequestError
 
 _RUNTIME = Path(__file__).with_name("runtime.cpp")
+_COMPILERS = 2  # at once; each takes about 3 GB
 _NEEDS_A_DEVICE = re.compile(r"_*cu(da|blas|dnn|sparse|solver|fft|rand)?[A-Z]|(c10|at)::cuda::")
 _CUDA_LIBRARY = re.compile(r"-l(cu|nv|\w+_cuda)\w*|.*/lib(cu|nv)\w*\.so.*")
 _loaded: dict[str, Any] = {}  # by the digest of the program
@@ -136,7 +138,8 @@ def _build(original: Any, *args: Any, **keywords: Any) -> Any:
     name, units, arch = given["name"], _units(given), current_device().arch
     if given["is_standalone"]:
         raise RequestError(name, "a stand-alone program cannot use the simulated device")
-    objects = [unit.object_code(arch) for unit in units]
+    with ThreadPoolExecutor(_COMPILERS) as pool:
+        objects = list(pool.map(partial(Unit.object_code, arch=arch), units))
     flags = [flag for flag in _words(given["extra_ldflags"]) if not _CUDA_LIBRARY.fullmatch(flag)]
     files = [
         path for path in (str(_RUNTIME), runtime.__file__, __file__, *flags) if os.path.isfile(path)

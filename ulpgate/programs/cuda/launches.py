@@ -22,7 +22,7 @@ Argument = Pointer | Struct | int
 # Given a name and an address, the array that holds the address, if any does.
 Locate = Callable[[str, int], Pointer | None]
 _HEAP = range(1 << 20, 1 << 48)  # where an array may lie
-_FUNCTION = re.compile(r"(?m)^(?=(?:\.\w+ +)*\.(?:entry|func|global|const|shared)\b|\s*\.file\b)")
+_MARK = re.compile(r"//.*|[{}]|(?<=\n);")
 _ENTRY = re.compile(r"(?m)^(?:\.\w+ +)*\.entry +([\w$]+)")
 
 
@@ -32,12 +32,16 @@ class Library:
     def __init__(self, ptx: str, unit: Unit, variables: dict[str, Array]) -> None:
         self._ptx, self._unit, self._variables = ptx, unit, variables
         self._kernels: dict[str, Kernel] = {}
-        self.entries: list[str] = _ENTRY.findall(ptx)
+        self.entries: list[str] = list(dict.fromkeys(_ENTRY.findall(ptx)))
 
     def _parsed(self, entry: str) -> Module:
         """A file may have hundreds of kernels, and reading them all would take seconds."""
-        parts = _FUNCTION.split(self._ptx)
-        kept = (part for part in parts if not (head := _ENTRY.match(part)) or head[1] == entry)
+        kept, start = [], 0
+        for head in _ENTRY.finditer(self._ptx):
+            if head[1] != entry:
+                kept.append(self._ptx[start : head.start()])
+                start = _end_of_function(self._ptx, head.end())
+        kept.append(self._ptx[start:])
         return parse("".join(kept), {str(path) for path in self._unit.files}.__contains__)
 
     @cached_property
@@ -71,6 +75,16 @@ class Library:
         """As it was compiled, since the file may have changed or gone."""
         lines = self._unit.files.get(Path(location.file), "").split("\n")
         return "".join(lines[location.line - 1 : location.line])
+
+
+def _end_of_function(ptx: str, start: int) -> int:
+    """Of its body, or of a declaration that has none."""
+    depth = 0
+    for mark in _MARK.finditer(ptx, start):
+        depth += (mark[0] == "{") - (mark[0] == "}")
+        if not depth and mark[0] in "};":
+            return mark.end()
+    return len(ptx)
 
 
 def parameter_names(definition: Definition | None, count: int) -> Sequence[str]:

@@ -259,7 +259,7 @@ _DRIVER = _Driver()
 SIMULATED_DRIVER = Patches(
     instead(type(triton.runtime.driver), "active", lambda original, config: _DRIVER, in_force),
     instead(Autotuner, "run", _tuned, in_force),
-    instead(InterpretedFunction, "run", _interpreted, in_force),
+    instead(InterpretedFunction, "rewrite", _interpreted, in_force),
     instead(triton.testing, "do_bench", _timed, in_force),
     instead(triton.testing, "do_bench_cudagraph", _timed, in_force),
     instead(triton.testing.Mark, "run", _skipped, in_force),

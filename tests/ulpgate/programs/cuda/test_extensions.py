@@ -103,6 +103,7 @@ def test_inline_sources_share_a_build_whatever_their_folder(extension, monkeypat
     }"""
     device = """__device__ float x;
     static __global__ void k(int at) { (&x)[at] = 42; }
+    __global__ void other() { __shared__ float s[2]; s[threadIdx.x] = x; x = s[blockIdx.x]; }
     float answer() { k<<<1, 1>>>(AT); float y; cudaMemcpyFromSymbol(&y, x, 4); return y; }"""
 
     def built(at):
@@ -111,7 +112,7 @@ def test_inline_sources_share_a_build_whatever_their_folder(extension, monkeypat
 
     with pytest.raises(KernelError, match=r"out of bounds.*line 2: `static __global__"):
         built(1).answer()
-    with pytest.raises(ulpgate.RequestError, match=r'cuda.cu \(line 3.*"nowhere" is undefined'):
+    with pytest.raises(ulpgate.RequestError, match=r'cuda.cu \(line 4.*"nowhere" is undefined'):
         built("nowhere")
     assert built(0).answer() == 42
     monkeypatch.delattr(nvcc, "run_compiler")

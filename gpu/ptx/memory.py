@@ -124,15 +124,40 @@ def may_update(
     return any(provenance.region(atomic) in reaching for atomic in atomics)
 
 
+def _loops(order: list[flow.Block | flow.Loop]) -> Iterator[list[Instruction]]:
+    for loop in (item for item in order if isinstance(item, flow.Loop)):
+        yield from _loops(loop.body)
+        yield [issued for block in loop.blocks for issued in block.instructions]
+
+
 def _polled(order: list[flow.Block | flow.Loop]) -> Iterator[Operand]:
     """The addresses that a loop reads again and again as volatile, while it stores nothing."""
-    for loop in (item for item in order if isinstance(item, flow.Loop)):
-        yield from _polled(loop.body)
-        body = [issued for block in loop.blocks for issued in block.instructions]
+    for body in _loops(order):
         written = {target for issued in body for target in issued.targets}
         if not any(issued.opcode == "st" for issued in body):
             places = (issued.sources[0] for issued in body if "volatile" in issued.modifiers)
             yield from (place for place in places if written.isdisjoint(registers_in(place)))
+
+
+def waits_for_blocks(
+    order: list[flow.Block | flow.Loop], atomics: set[Instruction], provenance: Provenance
+) -> bool:
+    """Whether a loop watches a flag in global memory, so that blocks must come in their order.
+
+    One that takes a lock does not: it swaps in something other than what it found.
+    """
+
+    def watches(access: Instruction) -> bool:
+        swaps = "exch" in access.modifiers or (
+            "cas" in access.modifiers and access.sources[1] != access.sources[2]
+        )
+        return access in atomics and bool(access.targets) and not swaps
+
+    reaches = (
+        [item for item in body if item.opcode in ACCESSES and not provenance.is_shared(item)]
+        for body in _loops(order)
+    )
+    return any(accesses and all(map(watches, accesses)) for accesses in reaches)
 
 
 def agreed_stores(instructions: list[Instruction]) -> Iterator[Instruction]:

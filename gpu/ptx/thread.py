@@ -160,6 +160,8 @@ class Threads:
             return number % machine.setting(f"nctaid.{axis}")
         if name == "dynamic_smem_size":
             return machine.setting(name)
+        if name == "globaltimer":  # libcu++ backs off by it while it waits
+            return machine.state["steps"]
         own = self.builder.const(1, "i32") << lane
         known = {
             "laneid": lane, "warpid": self.number >> 5, "lanemask_eq": own, "lanemask_lt": own - 1,

@@ -43,6 +43,7 @@ from ulpgate.gpu.ptx.memory import (
     modifiers_of,
     ordering_flags,
     unrivalled_reads,
+    waits_for_blocks,
 )
 from ulpgate.gpu.ptx.ordering import ATOMIC
 from ulpgate.gpu.ptx.state import SPACES
@@ -162,6 +163,7 @@ class _Translation:
         self._position = self.state.row("position")
         self._pending = builder.scratch("i64", len(blocks) + 1)
         self._has_barriers = any(_is_barrier(block.meeting) for block in blocks)
+        self._waits_for_blocks = waits_for_blocks(order, self.atomics, provenance)
         self._may_wait = any(block.meeting for block in blocks)
         with builder.when(self.state.is_sound):
             self._start_block()
@@ -199,7 +201,7 @@ class _Translation:
     def _start_block(self) -> None:
         machine, builder, state = self.machine, self.builder, self.state
         number = machine.setting("first block") + builder.block
-        is_reversed = machine.setting("atomics").ne(0)
+        is_reversed = machine.setting("atomics").ne(0) & (not self._waits_for_blocks)
         state["block"] = is_reversed.select(machine.setting("blocks") - 1 - number, number)
         state["pending blocks"] = builder.address(self._pending)
         with builder.each(machine.lanes) as index:

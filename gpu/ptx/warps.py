@@ -6,9 +6,10 @@ negated. A routine wakes those whose partners have all come, and writes their re
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import reduce
+from operator import and_
 
 from ulpgate.approximations.codegen.ir import Value
 from ulpgate.gpu.ptx import races
@@ -25,7 +26,8 @@ BARRIER = ("arrived", "ran on", "expected", "total", "warps", "new warps", "even
 _ARRIVES, _SYNCS, _AT_BARRIER = 1, 2, 3
 _REDUCTIONS = ("", "popc.u32", "and.pred", "or.pred")
 _WARP_FORMS = {
-    "bar.warp", "gather.32", "gather.128", "activemask.b32", "match.any.b32", "vote.ballot.b32",
+    "bar.warp", "gather.32", "gather.128", "activemask.b32", "match.any.b32", "match.any.b64",
+    "vote.ballot.b32",
     *(f"shfl.{mode}.b32" for mode in ("up", "down", "bfly", "idx")),
     *(f"vote.{mode}.pred" for mode in ("all", "any", "uni")),
     *(f"redux.{name}.{type}" for name in ("add", "min", "max") for type in ("u32", "s32")),
@@ -193,6 +195,8 @@ class Exchange:
             words["value"] = state.flag(step.integer(issued.sources[0], "pred"))
         elif len(issued.sources) > 1:
             words["value"] = step.integer(issued.sources[0], "b32")
+        if issued.opcode == "match":
+            words["source"] = step.integer(issued.sources[0]).to("i64") >> 32
         if issued.opcode == "shfl":
             words["source"], in_range = _shuffle_source(threads, step)
             for flag in issued.targets[1:]:
@@ -323,10 +327,10 @@ def _exchange(state: State, form: str, first: Value, group: Value) -> None:
     opcode, operation, *type = form.split(".")
     total, last = builder.variable("i64"), builder.variable("i64")
 
-    def lanes_with(wanted: Value | int) -> Value:
+    def lanes_where(test: Callable[[Value], Value]) -> Value:
         total.set(0)
         with _each_of(group, first) as other:
-            total.set(total.get() | state.flag(values[other].eq(wanted)) << other - first)
+            total.set(total.get() | state.flag(test(other)) << other - first)
         return total.get()
 
     result = group
@@ -339,7 +343,7 @@ def _exchange(state: State, form: str, first: Value, group: Value) -> None:
                 total.set(joined(state, total.get(), latest[thread]))
             total.set(add_event(state, masks_of(first)[0], group, total.get()))
     elif opcode == "vote":
-        ayes = lanes_with(1)
+        ayes = lanes_where(lambda other: values[other].ne(0))
         verdicts = {"all": ayes.eq(group), "any": ayes.ne(0), "uni": ayes.eq(group) | ayes.eq(0)}
         result = state.flag(verdicts[operation]) if operation in verdicts else ayes
     elif opcode == "redux":
@@ -355,7 +359,10 @@ def _exchange(state: State, form: str, first: Value, group: Value) -> None:
         if opcode == "shfl":
             result = _shuffled(state, first, group, thread)
         elif opcode == "match":
-            result = lanes_with(values[thread])
+            halves = values, state.row("source")
+            result = lanes_where(
+                lambda at: reduce(and_, (row[at].eq(row[thread]) for row in halves))
+            )
         if opcode == "bar":
             latest[thread] = total.get()
         else:

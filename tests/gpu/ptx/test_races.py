@@ -156,6 +156,12 @@ TWINS = {
         __threadfence(); __syncthreads(); if (!t) atomicExch(lock, 0);""",
         ROWS.sum(0),
     ),
+    "each block waits for the one before": Twins(
+        """if (t) return; if (!BROKEN) while (atomicAdd(flags, 0) != b) {}
+        *(volatile float*)y += x[i]; // here
+        __threadfence(); atomicAdd(flags, 1);""",
+        ROWS[:, 0].sum(),
+    ),
     "a lock for threads, freed too soon": Twins(
         f"""{LOCK.format("flags")} if (BROKEN) atomicExch(flags, 0);
         *(volatile float*)y += x[i]; // here

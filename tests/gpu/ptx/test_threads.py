@@ -32,6 +32,8 @@ def test_shuffles_votes_and_reductions():
         "redux.sync.add.u32 d32, a32, -1": WARPS.sum(1, keepdims=True),
         "redux.sync.max.s32 d32, a32, -1": WARPS.max(1, keepdims=True),
         "match.any.sync.b32 d32, a32, -1": ((WARPS[:, :, None] == WARPS[:, None]) << LANE).sum(2),
+        "shl.b64 b64, a64, 32; match.any.sync.b64 d32, b64, -1":
+            ((WARPS[:, :, None] == WARPS[:, None]) << LANE).sum(2),
         f"{odd}; bar.red.popc.u32 d32, 0, p": (A & 1).sum(),
     }  # fmt: skip
     for text, results in Program(expected)(A).items():

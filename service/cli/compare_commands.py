@@ -60,7 +60,9 @@ def compare(
         terminal.print_json(report)
     else:
         notes = [f"Gate: {status}."] if fail_on else []
-        notes += [] if verbose else ["--verbose adds the summary, sizes and worst trials."]
+        notes += (
+            [] if verbose else ["--verbose adds the sizes, the worst trials and every witness."]
+        )
         notes += (
             ["--export DIR saves each witness as a test."]
             if report.witnesses and not export

@@ -15,7 +15,7 @@ from ulpgate.schema.comparison import CompareOptions, ComparisonReport
 from ulpgate.schema.errors import RequestError
 from ulpgate.service.errors import Failure, explain
 from ulpgate.service.jobs.cluster import placement
-from ulpgate.service.jobs.descriptions import comparison_details, search_text
+from ulpgate.service.jobs.descriptions import comparison_details, comparison_title, search_text
 from ulpgate.service.jobs.records import (
     Accepted,
     Finished,
@@ -39,11 +39,11 @@ def compare(
 ) -> ComparisonReport:
     """`programs` has each role's `FILE.py[:NAME]`. Raises `RequestError` or `Failure`."""
     _require_torch()
-    from ulpgate.tensors.files import compare_files  # type: ignore[import-not-found, unused-ignore]
+    from ulpgate.tensors.files import compare_files
 
     with placement(scheduler) as workers:
         executor = workers.get("executor")
-        return compare_files(**programs, progress=progress, executor=executor, **options)  # type: ignore[no-any-return, unused-ignore]
+        return compare_files(**programs, progress=progress, executor=executor, **options)
 
 
 def _require_torch() -> None:
@@ -55,11 +55,13 @@ def accept(request: CompareRequest, uploads: Path, settings: JobSettings) -> Acc
     """Nothing of it runs yet. Raises `RequestError`, or `Failure` if it could not."""
     _require_torch()
     sources = request.model_dump(include=set(PROGRAMS), exclude_none=True)
-    defined = {role: _defined_names(role, source) for role, source in sources.items()}
+    outlines = {
+        role: _outline(role, source, getattr(request, f"{role}_name"))
+        for role, source in sources.items()
+    }
     with placement(settings.scheduler):  # a cluster out of reach is told now
         as_json = request.model_dump(mode="json", exclude_unset=True)
-    title = request.candidate_name or ("ModelNew" if "ModelNew" in defined["candidate"] else None)
-    title = title or next(reversed(defined["candidate"]), "a comparison")
+    title = comparison_title(outlines["candidate"][0], outlines["baseline"][1])
     details = comparison_details(as_json)
     return Accepted(
         kind="comparison",
@@ -78,8 +80,8 @@ def run(work: Work, progress: Progress) -> Finished:
     from ulpgate.programs.cuda.nvcc import confine_includes
 
     request, key = CompareRequest(**work.fields), _key(work.fields, work.uploads, work.settings)
-    os.chdir(work.uploads / FOLDER)
-    confine_includes(Path.cwd())
+    os.chdir(folder := (work.uploads / FOLDER).resolve())
+    confine_includes(folder)
     programs = {
         role: ":".join(filter(None, [f"{role}.py", getattr(request, f"{role}_name")]))
         for role in PROGRAMS
@@ -88,16 +90,20 @@ def run(work: Work, progress: Progress) -> Finished:
     options = {name: work.fields[name] for name in work.fields.keys() & CompareOptions.model_fields}
     # A side that never returns is named by its timeout, so that must come before the job's limit.
     import_module("torch")
-    options["timeout"] = min(request.timeout, max(1, int(work.deadline - time.monotonic()) // 2))  # type: ignore[attr-defined, unused-ignore]
-    report = compare(programs, options, progress, work.settings.scheduler)
+    options["timeout"] = min(request.timeout, max(1, int(work.deadline - time.monotonic()) // 2))
+    try:
+        report = compare(programs, options, progress, work.settings.scheduler)
+    except RequestError as error:  # a client knows its files by their own names
+        cause = error.cause.replace(f"{folder}/", "")
+        raise RequestError(error.field, cause, error.position) from None
     report.id, report.request = work.id, work.fields
     dtype = report.outputs[0].dtype if report.outputs else ""
     dtype = known.name if (known := find_format(dtype)) else dtype
     return finished_whole(key, report, dtype, [one.code for one in report.warnings])
 
 
-def _defined_names(role: str, source: str) -> list[str]:
-    """Its top-level functions and classes, but for KernelBench's makers of examples."""
+def _outline(role: str, source: str, name: str | None) -> tuple[str, str]:
+    """For a title: the name of what will probably be called, and what that returns."""
     try:
         statements = ast.parse(source).body
     except SyntaxError as error:
@@ -107,8 +113,15 @@ def _defined_names(role: str, source: str) -> list[str]:
         raise RequestError(role, f"it cannot be read as Python: {explain(error)}") from None
     if all(isinstance(one, ast.Expr | ast.AnnAssign) for one in statements):
         raise RequestError(role, "it defines nothing; send the Python source, not a file's name")
-    named = [one.name for one in statements if isinstance(one, ast.FunctionDef | ast.ClassDef)]
-    return [name for name in named if name not in ("get_inputs", "get_init_inputs")]
+    defined = {
+        one.name: one
+        for one in statements
+        if isinstance(one, ast.FunctionDef | ast.ClassDef) and not one.name.startswith("get_in")
+    }
+    name = name or next((one for one in ("ModelNew", "Model", *defined) if one in defined), role)
+    nodes = ast.walk(defined[name]) if name in defined else ()
+    results = [one.value for one in nodes if isinstance(one, ast.Return) and one.value]
+    return name, (ast.get_source_segment(source, results[-1]) if results else None) or name
 
 
 def _key(request: dict[str, Any], uploads: Path, settings: JobSettings) -> str:

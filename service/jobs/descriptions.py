@@ -24,12 +24,16 @@ def details_of(request: dict[str, Any]) -> str:
     return _one_line("; ".join(_details(request)), _DETAILS_LENGTH)
 
 
+def comparison_title(candidate: str, baseline: str) -> str:
+    """In KernelBench's form every candidate has one name, so the baseline's result tells more."""
+    return _one_line(f"{candidate} for {baseline}", _TITLE_LENGTH)
+
+
 def comparison_details(request: dict[str, Any]) -> str:
     options = {name: one for name, one in request.items() if name in CompareOptions.model_fields}
-    parts = [f"compared with {request.get('baseline_name', 'its baseline')}"]
-    parts += ["no other sizes" if name == "sizes" and not one else _text({name: one})
-              for name, one in options.items()]  # fmt: skip
-    return _one_line("; ".join(filter(None, [*parts, *request.get("files", ())])), _DETAILS_LENGTH)
+    parts = ["comparison", _text(options), *request.get("files", ())]
+    parts += ["no other sizes"] if options.get("sizes") is False else []
+    return _one_line("; ".join(filter(None, parts)), _DETAILS_LENGTH)
 
 
 def search_text(names: Iterable[str | None], requests: Iterable[dict[str, Any]]) -> str:

@@ -20,10 +20,9 @@ def comparison_document(report: ComparisonReport, verbose: bool = True) -> Docum
     """Unless `verbose`, it has the start of each list, and fits a screen."""
     most = None if verbose else _ON_A_SCREEN
     warnings = [f"Warning {code(one.code)}: {one.message}" for one in report.warnings]
-    document: Document = [Heading(report.headline or str(report.verdict), 1)]
-    if verbose or report.verdict == "inconclusive":
-        document.append(report.summary)
-    document += [Items([*warnings, _extent(report)]), *_outputs(report, most)]
+    notes = ["It stopped early, so it may be worse."] if report.stopped_early else []
+    document: Document = [Heading(report.headline, 1), report.summary, Items([*warnings, *notes])]
+    document += _outputs(report, most)
     for witness in report.witnesses[:most]:
         document += _witness(witness, verbose)
     if rest := report.witnesses[most:] if most else []:
@@ -41,21 +40,6 @@ def trial_rows(report: ComparisonReport) -> list[dict[str, Any]]:
         "warnings": " ".join(f"{one.code}: {one.message}" for one in report.warnings),
     }
     return [trial.model_dump() | whole for trial in report.trial_results] or [whole]
-
-
-def _extent(report: ComparisonReport) -> str:
-    outcomes = Counter(trial.outcome for trial in report.trial_results)
-    parts = [
-        f"{report.trials:,} trials: {outcomes['passed']:,} passed, "
-        f"{outcomes['regression']:,} failed, {report.refused:,} refused, "
-        f"{report.doubtful:,} doubtful",
-        "the exact value is fp64's, not proved",
-    ]
-    if report.simulated:
-        parts.append(f"kernels were simulated as {report.arch}")
-    if report.stopped_early:
-        parts.append("stopped early, so it may be worse")
-    return "; ".join(parts) + "."
 
 
 def _outputs(report: ComparisonReport, most: int | None) -> Document:

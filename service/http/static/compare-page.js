@@ -23,7 +23,7 @@ function comparisonForm() {
       fields.textField(`${role}_name`, `${title}'s name`, "a function or module in it", usual),
     );
   const option = (name, title, hint) =>
-    fields.textField(name, title, hint, COMPARISON[name]?.default?.toString());
+    fields.textField(name, title, hint, COMPARISON[name].default?.toString());
   const read = () => toComparison(currentDraft(), currentFiles());
   return draftForm(
     { route: "compare", label: "Compare", read, send: runComparison },

@@ -30,8 +30,9 @@ export function trialsFigure(given, isRatio, colours) {
   const errorOf = (trial) =>
     toNumber(trial.error) && toNumber(trial.error) / (isRatio ? yardstickOf(trial) : 1);
   const values = [...drawn.map(errorOf), ...(isRatio ? [1] : drawn.map(yardstickOf))];
-  const least = values.reduce((low, value) => (value > 0 && value < low ? value : low), 1);
-  const floor = 10 ** Math.floor(Math.log10(isRatio ? Math.max(least, 0.01) : least));
+  // An error under a hundredth of the least yardstick would only squeeze the rest.
+  const least = isRatio ? 1 : drawn.reduce((low, one) => Math.min(low, yardstickOf(one) || low), 1);
+  const floor = 10 ** (Math.floor(Math.log10(least)) - 2);
   const yaxis = logAxis(isRatio ? "RMS error, in yardsticks" : "RMS error", values, floor);
   const marks = (name, own, levelOf, marker) => ({
     name,
@@ -133,7 +134,11 @@ export function errorMap({ rows, columns, ratios }, colours) {
     x: places.map(([x]) => x),
     y: places.map(([, y]) => y),
     mode: "markers",
-    marker: { symbol: "x-thin", size: 4, line: { color: colours.unsafe, width: 1 } },
+    marker: {
+      symbol: "x-thin",
+      size: tiles.flat().length < 200 ? 10 : 4,
+      line: { color: colours.unsafe, width: 1 },
+    },
     hoverinfo: "skip",
   };
   const axis = (text, size, range) => ({

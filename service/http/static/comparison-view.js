@@ -74,9 +74,9 @@ function outputsSection({ outputs }) {
       index === 0 && `${figure(output.worst_ratio)}×`,
       index === 0 && outcome(output),
     ]);
-  const headings = ["Output", "", ...Object.values(MEASURES), "worst trial", "over all trials"];
+  const headings = ["Output", "", ...Object.values(MEASURES), "worst finite", "over all trials"];
   const hint =
-    "Errors are on the example, against fp64. The worst trial is in yardsticks, over the whole output.";
+    "Errors are on the example, against fp64. The worst finite RMS error of any trial is in yardsticks.";
   return (
     outputs.length > 0 &&
     section("Beside the baseline", hint, table("figures", headings, outputs.flatMap(rows)))

@@ -156,7 +156,7 @@ export const ULP_FLOOR = 0.1;
 export function logAxis(title, values, floor) {
   const logs = values.filter((value) => value > 0 && value < Infinity).map(Math.log10);
   const low = floor ? Math.log10(floor) : Math.floor(Math.min(...logs, 0));
-  const high = Math.max(...logs, low + 1);
+  const high = logs.reduce((most, log) => Math.max(most, log), low + 1);
   const step = Math.ceil((high - low) / 7);
   const powers = [];
   for (let power = Math.ceil(low / step) * step; power <= high + 0.3; power += step)

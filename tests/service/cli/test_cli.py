@@ -2,10 +2,12 @@ import json
 import os
 import pty
 import shlex
+import signal
 import socket
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from xml.etree import ElementTree
 
 import ml_dtypes
@@ -230,7 +232,9 @@ def test_a_terminal_gets_a_progress_bar_and_ctrl_c_is_no_verdict(tmp_path):
     ours, theirs = pty.openpty()
     command = [*ULPGATE, "evaluate", "--file", file]
     environment = clean_environment(TERM="xterm")
-    with subprocess.Popen(command, stderr=theirs, env=environment) as run:
+    # A shell's background jobs inherit Ctrl-C as ignored.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=theirs, env=environment, preexec_fn=listen) as run:
         os.close(theirs)
         shown = b""
         with open(ours, "rb", buffering=0) as terminal, suppress(OSError):

@@ -2,7 +2,8 @@
 
 python -m benchmarks.kernels [JOB ...]
 
-Each job is a process of its own with an empty kernel cache, so compiling is included.
+Each job is a process of its own with an empty kernel cache, so compiling is included. It runs
+twice, the second time with no launch checked for races.
 """
 
 import json
@@ -11,8 +12,10 @@ import resource
 import subprocess
 import sys
 import tempfile
+from itertools import product
 
 from benchmarks.sweeps import c_loop, timed
+from ulpgate.gpu.ptx.simulator import Simulator
 
 TANH = """
 __global__ void tanh_by_exp(const half* x, half* y, int size) {
@@ -61,13 +64,16 @@ def measure(job):
 
 def main():
     if sys.argv[1:2] == ["--here"]:
+        if sys.argv[3] == "unchecked":
+            run = Simulator.run
+            Simulator.run = lambda self, call, outcome, *_: run(self, call, outcome, False)
         return print(json.dumps(measure(sys.argv[2])))
-    for job in sys.argv[1:] or JOBS:
+    for job, way in product(sys.argv[1:] or JOBS, ("checked", "unchecked")):
         with tempfile.TemporaryDirectory() as cache:
-            command = [sys.executable, "-m", "benchmarks.kernels", "--here", job]
+            command = [sys.executable, "-m", "benchmarks.kernels", "--here", job, way]
             answer = subprocess.check_output(command, env=os.environ | {"XDG_CACHE_HOME": cache})
-        print(f"{job}: {json.loads(answer)}", flush=True)
-        if job == "logf":
+        print(f"{job}, {way}: {json.loads(answer)}", flush=True)
+        if (job, way) == ("logf", "unchecked"):
             print(f"  the C loop over as many inputs: {c_loop('gelu')['seconds']:.2f} s")
 
 

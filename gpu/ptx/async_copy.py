@@ -14,6 +14,7 @@ from functools import reduce
 
 from ulpgate.approximations.codegen.ir import Value
 from ulpgate.gpu.ptx import ordering, races, transfers
+from ulpgate.gpu.ptx.accesses import SCOPE, modifiers_of
 from ulpgate.gpu.ptx.kernel import (
     MAX_THREADS,
     TYPE_BITS,
@@ -25,7 +26,6 @@ from ulpgate.gpu.ptx.kernel import (
     Register,
     Special,
 )
-from ulpgate.gpu.ptx.memory import SCOPE, modifiers_of
 from ulpgate.gpu.ptx.ordering import COPY_ENGINE, SITE_SHIFT, add_event, site_of, stamped
 from ulpgate.gpu.ptx.state import Record, State, routine
 from ulpgate.gpu.ptx.table import Step, lacking

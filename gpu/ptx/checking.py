@@ -175,6 +175,12 @@ class CheckedRun:
         found = np.flatnonzero(table["stamp"])
         found = found[np.argsort(table["number"][found])]
         is_undefined = np.isin(table["cause"][found], _UNDEFINED_CAUSES)
+        sites = self._launches[0].translated.sites
+        is_decisive = np.array([site.is_decisive for site in sites])[
+            ordering.site_of(table["stamp"][found])
+        ]
+        if (certain := found[is_decisive & ~is_undefined]).size:
+            return _as_fault(table[certain[0]])
 
         def matters(suspects: Array, junk: int, is_race: bool) -> bool:
             self._restore()
@@ -193,22 +199,18 @@ class CheckedRun:
                 if matters(suspects, junk, is_race):
                     test = lambda last: matters(suspects[: last + 1], junk, is_race)  # noqa: B023, E731
                     last = bisect_left(range(len(suspects) - 1), True, key=test)
-                    return _as_fault(
-                        dict(zip(races.SUSPECT, table[suspects[last]].tolist(), strict=True))
-                    )
+                    return _as_fault(table[suspects[last]])
         for (memory, _), result in zip(self._originals, results, strict=True):
             memory[:] = result
         return None
 
 
-def _as_fault(suspect: dict[str, int]) -> Fault:
+def _as_fault(record: np.void) -> Fault:
+    suspect = dict(zip(races.SUSPECT, record.tolist(), strict=True))
     cause, stamp, other = list(FAULTS)[suspect["cause"] - 1], suspect["stamp"], suspect["other"]
     if cause == "raced read":  # the write came second, so its block is the one that is known
         stamp, other = other, stamp
-    site, thread = (
-        stamp >> ordering.SITE_SHIFT & ordering.MAX_SITES - 1,
-        stamp & ordering.THREAD_MASK,
-    )
+    site, thread = ordering.site_of(stamp), stamp & ordering.THREAD_MASK
     return Fault(
         cause, site, thread, suspect["block"], suspect["key"] >> 1, other, suspect["block start"]
     )

@@ -207,10 +207,7 @@ class Launch:
 
     def error(self, fault: Fault) -> KernelError:
         sites = self.translated.sites
-        site, other = (
-            sites[fault.site],
-            sites[fault.other >> ordering.SITE_SHIFT & ordering.MAX_SITES - 1],
-        )
+        site, other = sites[fault.site], sites[ordering.site_of(fault.other)]
         is_near = fault.other >> ordering.TIME_SHIFT >= fault.block_start
         thread = fault.other & ordering.THREAD_MASK
         rival = "a copy" if thread == ordering.COPY_ENGINE else f"thread {thread}"

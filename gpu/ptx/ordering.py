@@ -7,7 +7,10 @@ that covers it leads to the thread's latest event. The clock counts events.
 An access is known by its stamp: the clock, its site, flags and its thread, from the high bits down.
 """
 
+from typing import TypeVar
+
 from ulpgate.approximations.codegen.ir import Operand, Value
+from ulpgate.approximations.numbers.formats import Array
 from ulpgate.gpu.ptx.kernel import MAX_THREADS, WARP
 from ulpgate.gpu.ptx.state import Record, State, routine
 
@@ -23,10 +26,11 @@ IN_FLIGHT = (1 << 63) - (1 << TIME_SHIFT)  # the time of an access that is not y
 COPY_ENGINE = MAX_THREADS  # the thread that copies tracked by an mbarrier are put down to
 EVENT = ("warps", "lanes", "first", "second", "mark")
 MAX_EVENTS = 1 << 21  # older ones are overwritten
+Stamp = TypeVar("Stamp", Value, int, Array)
 _BLOCK_START = -2  # as an event's `warps`
 
 
-def site_of(stamp: Value) -> Value:
+def site_of(stamp: Stamp) -> Stamp:
     return stamp >> SITE_SHIFT & MAX_SITES - 1
 
 

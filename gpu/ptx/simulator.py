@@ -30,9 +30,10 @@ MAX_SHARED = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # bytes for a bloc
 MAX_STATIC_SHARED = 48 * 1024
 _MAX_GRID, _MAX_BLOCK = (2**31 - 1, 65_535, 65_535), (1024, 1024, 64)
 _MAX_LAUNCH = 1 << 28  # threads
-# A kernel starts unoptimized, until running it has taken about as long as optimizing it would.
+# A kernel starts unoptimized, until optimizing it would have saved about as long as that takes.
 _SECONDS_PER_INSTRUCTION = 0.002
-_UNOPTIMIZED = range(100, 10_000)  # instructions; more could overflow the stack
+_CHECKED_SHARE = 0.1  # of a checked run's time; the rest is in routines, which are optimized
+_ALWAYS_OPTIMIZED = 100  # instructions
 _MAX_WORKERS, _WORKER_STEPS = 32, 1 << 23  # a thread is worth starting for this many
 
 
@@ -78,8 +79,9 @@ class Simulator:
         self._needs: dict[int, int] = {}  # see `CheckedRun`
         self._block_steps = len(kernel.instructions) * WARP  # as last seen
         size, self._lock = len(kernel.instructions), threading.Lock()
-        self._compiled = self._compile(self._translated, is_brief=size in _UNOPTIMIZED)
-        self._patience = size * _SECONDS_PER_INSTRUCTION if size in _UNOPTIMIZED else math.inf
+        is_brief = size >= _ALWAYS_OPTIMIZED
+        self._compiled = self._compile(self._translated, is_brief)
+        self._seconds_to_optimize = size * _SECONDS_PER_INSTRUCTION if is_brief else math.inf
 
     def _compile(self, translated: Translated, is_brief: bool) -> backend.Kernel:
         return self._cpu.compile(replace(translated.program, is_brief=is_brief), False)
@@ -87,8 +89,7 @@ class Simulator:
     @cached_property
     def _logging(self) -> tuple[Translated, backend.Kernel]:
         translated = translate(self.kernel, self._pointers, self.arch, logging=True)
-        is_large = len(self.kernel.instructions) >= _UNOPTIMIZED.stop // 2
-        return translated, self._compile(translated, is_brief=not is_large)
+        return translated, self._compile(translated, is_brief=True)
 
     def other_outcomes(self) -> list[Outcome]:
         """Each unit by itself, since one direction for all would hide errors that cancel."""
@@ -108,11 +109,11 @@ class Simulator:
         """
         check_call(self.kernel, call, self.arch)
         with self._lock:
-            if self._patience < 0:
+            if self._seconds_to_optimize < 0:
                 self._compiled = self._compile(self._translated, is_brief=False)
-                self._patience = math.inf
+                self._seconds_to_optimize = math.inf
         launch, start = Launch(self.kernel, self._translated, call, outcome), time.thread_time()
-        if check_races or self._translated.has_copies:
+        if is_checked := check_races or self._translated.has_copies:
             others = range(1, self._workers(launch.blocks))
             launches = [
                 launch,
@@ -124,7 +125,8 @@ class Simulator:
         elif fault := launch.run(self._compiled, launch.table()).fault:
             raise launch.error(fault)
         with self._lock:
-            self._patience -= time.thread_time() - start
+            spent = time.thread_time() - start
+            self._seconds_to_optimize -= spent * _CHECKED_SHARE if is_checked else spent
 
     def _workers(self, blocks: int) -> int:
         """Only the checker can tell that blocks were independent, so no other run is divided."""

@@ -39,6 +39,7 @@ class Site(NamedTuple):
     action: str = ""
     region: int = 0  # that it reaches, if above 0
     is_bulk: bool = False
+    is_decisive: bool = False  # a read whose value is sure to be used
 
 
 def address_of_variable(variables: list[Variable], wanted: Variable) -> int:

@@ -17,7 +17,8 @@ from functools import partial
 from itertools import count
 
 from ulpgate.approximations.codegen.ir import Program, Value
-from ulpgate.gpu.ptx import async_copy, flow, races, tensor_cores, warps
+from ulpgate.gpu.ptx import async_copy, flow, memory, races, tensor_cores, warps
+from ulpgate.gpu.ptx.accesses import Access, modifiers_of
 from ulpgate.gpu.ptx.async_copy import ASYNCHRONOUS
 from ulpgate.gpu.ptx.flow import Block, Loop
 from ulpgate.gpu.ptx.fusing import fuse
@@ -34,17 +35,7 @@ from ulpgate.gpu.ptx.kernel import (
     Variable,
     registers_in,
 )
-from ulpgate.gpu.ptx.memory import (
-    ACCESSES,
-    ATOMICS,
-    Access,
-    Provenance,
-    agreed_stores,
-    modifiers_of,
-    ordering_flags,
-    unrivalled_reads,
-    waits_for_blocks,
-)
+from ulpgate.gpu.ptx.memory import ACCESSES, ATOMICS, Provenance
 from ulpgate.gpu.ptx.ordering import ATOMIC
 from ulpgate.gpu.ptx.state import SPACES
 from ulpgate.gpu.ptx.table import Step, as_type, widened
@@ -139,15 +130,16 @@ class _Translation:
         self.machine, self.state, self._logging = machine, machine.state, logging
         self.builder = builder = machine.builder
         order = flow.nested(blocks)
-        flags = ordering_flags(blocks, order, provenance)
+        flags = memory.ordering_flags(blocks, order, provenance)
         self.atomics = {access for access, own in flags.items() if own & ATOMIC}
         plain = [block for block in blocks if _is_syncthreads(block.meeting)]
         self._barrier_bits = {block: 1 << slot % 63 for slot, block in enumerate(plain)}
         self._after = {block: flow.reachable(block.successors[0]) for block in plain}
         instructions = [issued for block in blocks for issued in block.instructions]
-        unrivalled = unrivalled_reads(flow.phases(blocks, self._after), provenance)
+        unrivalled = memory.unrivalled_reads(flow.phases(blocks, self._after), provenance)
         kinds = dict.fromkeys(unrivalled, "unrivalled")
-        kinds |= dict.fromkeys(agreed_stores(instructions), "agreed")
+        kinds |= dict.fromkeys(memory.agreed_stores(instructions), "agreed")
+        decisive = set().union(*map(memory.decisive_reads, blocks))
         self._collectives: dict[Instruction, Collective] = {}
         for issued in instructions:
             with _reading(issued):
@@ -155,7 +147,7 @@ class _Translation:
                     self._collectives[issued] = issued.collective
                 elif issued.opcode in ACCESSES:
                     facts = provenance.region(issued), flags[issued], kinds.get(issued, "plain")
-                    self._collectives[issued] = Access(machine, issued, *facts)
+                    self._collectives[issued] = Access(machine, issued, *facts, issued in decisive)
                 elif issued.opcode in ASYNCHRONOUS:
                     self._collectives[issued] = async_copy.operation(machine, issued)
         self._stretches = {block: self._cut(block) for block in blocks}
@@ -163,7 +155,7 @@ class _Translation:
         self._position = self.state.row("position")
         self._pending = builder.scratch("i64", len(blocks) + 1)
         self._has_barriers = any(_is_barrier(block.meeting) for block in blocks)
-        self._waits_for_blocks = waits_for_blocks(order, self.atomics, provenance)
+        self._waits_for_blocks = memory.waits_for_blocks(order, self.atomics, provenance)
         self._may_wait = any(block.meeting for block in blocks)
         with builder.when(self.state.is_sound):
             self._start_block()

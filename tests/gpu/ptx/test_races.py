@@ -124,6 +124,13 @@ TWINS = {
         if (seen) y[i] = x[i];""",
         ROWS,
     ),
+    "a racing value that is compared with what the writer writes": Twins(
+        """__shared__ volatile int s; if (!t) s = 3; __syncthreads();
+        y[i] = s == 7 ? -1 : 5; // here
+        if (!BROKEN) __syncthreads();
+        if (t == 63) s = 7; // here""",
+        np.full(256, 5),
+    ),
     "neighbouring bytes": Twins(
         """__shared__ __align__(4) char s[64]; s[t] = x[i]; // here
         if (BROKEN && t == 5) *(volatile char*)(s + 6) = 0; // here

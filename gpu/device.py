@@ -13,7 +13,7 @@ import numpy as np
 from ulpgate.approximations.codegen.backend import BackendError
 from ulpgate.approximations.numbers.formats import Array
 from ulpgate.gpu.compiler import MissingError, compile_source, toolkit
-from ulpgate.gpu.ptx.kernel import Call, Kernel, Pointer
+from ulpgate.gpu.ptx.kernel import Call, Kernel, Pointer, Struct
 
 _STUB_LIBRARY, _NO_DEVICE = 34, 100  # CUresult codes
 _DEFAULT_SHARED, _MAX_DYNAMIC_SHARED = 48 * 1024, 8  # bytes, and the attribute that allows more
@@ -92,7 +92,7 @@ class Device:
             arguments = [
                 cupy.asarray(given.array.reshape(-1).view(np.uint8))
                 if isinstance(given, Pointer)
-                else np.dtype(f"u{size}").type(given)
+                else _by_value(given, size)
                 for given, size in zip(call.arguments, sizes, strict=True)
             ]
             if outline.static_shared + call.shared > _DEFAULT_SHARED:
@@ -120,6 +120,13 @@ class Device:
             )
             kernel(shape[:1], shape[1:], arguments)
             return np.asarray(cupy.asnumpy(results))  # waits, and raises if the kernel failed
+
+
+def _by_value(given: Struct | int, size: int) -> Any:
+    """CuPy passes the bytes of a NumPy array that has one element."""
+    if isinstance(given, Struct):
+        return np.frombuffer(bytearray(given.data), f"V{size}")
+    return np.dtype(f"u{size}").type(given)
 
 
 def find_devices() -> list[Device]:

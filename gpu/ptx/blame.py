@@ -118,8 +118,8 @@ def _first_spoiled(flow: Dataflow, result: Operation) -> Operation | None:
         given = [item.value for item in inputs]
         inherits = any(item.maker in stems_from_one for item in inputs)
         finite = all(map(math.isfinite, given))
-        if opcode == "selp":  # only a constant, chosen for a special case, is its own doing
-            is_new = value != 0 and not inherits
+        if opcode == "selp":  # a constant for a special value; one that an index picks is a mask
+            is_new = value != 0 and bool(given) and not inherits
         elif value != 0:
             # After a zero that was itself made, a pole or 0/0 is that zero's doing.
             is_new = finite or (math.isnan(value) and not any(map(math.isnan, given)))

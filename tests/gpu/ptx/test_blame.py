@@ -129,3 +129,12 @@ def test_a_library_functions_own_cancelling_is_not_blamed(call, x, exact, cause)
     given = np.full(1, x, np.float32)
     found = blamed([body], given, exact(float(given[0]) ** 2))
     assert found == (cause, lines[cause])
+
+
+def test_a_masks_infinity_is_no_overflow():
+    body = """
+    float logit = t < 20 ? x[t] : -__int_as_float(0x7F800000);
+    float power = __expf(logit);
+    y[t] = power / total(power);"""
+    found = blamed([body], np.full(32, -200, np.float32), 1 / 20)
+    assert found == ("underflow", "float power = __expf(logit);")

@@ -16,6 +16,7 @@ from ulpgate.gpu.ptx.kernel import KernelError
 from ulpgate.programs.calling import call, described
 from ulpgate.programs.device import SimulatedGpu
 from ulpgate.programs.python import PythonProgram
+from ulpgate.programs.simulation import patched
 from ulpgate.schema.arrays import NUMPY, Library, as_numpy, is_array, loaded_libraries
 from ulpgate.schema.implementation import function_name
 from ulpgate.sweep.blocks import Columns, size_of
@@ -46,6 +47,7 @@ class Caller(Adapter):
         name = f"{function_name(self.program.function)}({', '.join([*self.positional, *keywords])})"
         vars(self).update(name=name, unit=unit, most=most)
 
+    @patched()
     def run(self, inputs: Columns, size: int, gpu: SimulatedGpu) -> Array:
         count, results = size_of(inputs), None
         for at in range(0, count, size):

@@ -26,7 +26,7 @@ _MOST_OPERATORS = 1500  # that are followed; a loop has shown its kind by then
 _MAGNIFIES = 4
 _FILLING = ("empty", "full", "fill", "masked_fill", "where", "scalar_tensor", "new_", "lift_fresh")
 _OTHER_MATHEMATICS = "it computes something else, even in fp64"
-_APPROXIMATION = "it approximates, or cuts off bits, even in fp64"
+_APPROXIMATION = "it is as far off even in fp64"
 
 
 class Culprit(NamedTuple):

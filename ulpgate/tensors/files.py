@@ -4,6 +4,7 @@ import math
 import re
 import tempfile
 import threading
+import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
@@ -15,7 +16,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ulpgate.cpu.environment import default_environment
 from ulpgate.programs.calling import described
 from ulpgate.programs.files import load_module, member, on_a_device
 from ulpgate.schema.comparison import CompareOptions, ComparisonReport
@@ -23,7 +23,7 @@ from ulpgate.schema.errors import RequestError
 from ulpgate.tensors.arguments import Example
 from ulpgate.tensors.comparison import Trial
 from ulpgate.tensors.export import file_origin
-from ulpgate.tensors.judge import Progress, judged, read_options
+from ulpgate.tensors.judge import Progress, comparing, judged, read_options
 from ulpgate.tensors.preparation import MAX_ELEMENTS, Prepared, prepare
 from ulpgate.tensors.sizes import Sizes, shapes_of
 from ulpgate.tensors.trials import Recipe
@@ -56,10 +56,10 @@ def compare_files(
     given = {"candidate": candidate, "baseline": baseline, "reference": reference}
     files = tuple(_file(role, str(text)) for role, text in given.items() if text is not None)
     settings = read_options(options)
-    with default_environment():
+    with comparing():
         prepared, origin = _prepared(files, settings)
         found = tuple(file._replace(path=str(Path(file.path).resolve())) for file in files)
-        remote = partial(_judge_remotely, found, settings.model_dump_json(exclude_unset=True))
+        remote = partial(_judge_remotely, found, uuid.uuid4().hex, settings.model_dump_json(exclude_unset=True))
         mapper = partial(_in_order, executor, remote) if executor else None
         report = judged(prepared, progress, mapper, origin)
     report.request |= {role: str(text) for role, text in given.items() if text is not None}
@@ -200,14 +200,13 @@ def _in_order(
             future.cancel()
 
 
-@default_environment()
-def _judge_remotely(files: tuple[_File, ...], options: str, recipe: Recipe) -> Trial:
-    with _running:
-        return _prepared_remotely(files, options)[0].comparison.judge(recipe)
+def _judge_remotely(files: tuple[_File, ...], job: str, options: str, recipe: Recipe) -> Trial:
+    with _running, comparing():
+        return _prepared_remotely(files, job, options)[0].comparison.judge(recipe)
 
 
 @lru_cache(maxsize=2)
-def _prepared_remotely(files: tuple[_File, ...], options: str) -> tuple[Prepared, Any]:
+def _prepared_remotely(files: tuple[_File, ...], job: str, options: str) -> tuple[Prepared, Any]:
     """Seeds make the same example and weights as the client has. The folder lasts as they do."""
     folder, own = tempfile.TemporaryDirectory(prefix="ulpgate-"), []
     for file in files:

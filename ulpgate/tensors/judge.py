@@ -2,8 +2,10 @@
 
 import platform
 import uuid
+import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,6 +14,7 @@ from pydantic import ValidationError
 
 from ulpgate.cpu.environment import callers_environment, default_environment
 from ulpgate.fingerprint import VERSION
+from ulpgate.programs.simulation import patched
 from ulpgate.render.comparisons import comparison_document
 from ulpgate.render.document import to_text
 from ulpgate.schema.comparison import (
@@ -21,6 +24,7 @@ from ulpgate.schema.comparison import (
 from ulpgate.schema.implementation import function_name
 from ulpgate.schema.report import Verdict, fails
 from ulpgate.schema.request import first_error
+from ulpgate.tensors.deadlines import deadlines
 from ulpgate.tensors.preparation import Prepared, prepare
 from ulpgate.tensors.report import (
     outputs_of_trials,
@@ -49,7 +53,7 @@ def compare(
     """
     functions = {"candidate": candidate, "baseline": baseline}
     functions |= {} if reference is None else {"reference": reference}
-    with default_environment(), torch.inference_mode(False):
+    with comparing():
         return judged(prepare(functions, args, kwargs, read_options(options)), progress)
 
 
@@ -66,6 +70,14 @@ def assert_close(
     if fails(report, report.request.get("fail_on")):
         raise AssertionError(to_text(comparison_document(report, verbose=False)))
     return report
+
+
+@contextmanager
+def comparing() -> Iterator[None]:
+    """What PyTorch warns of on a trial, such as a variance of one value, is no news to a user."""
+    quiet = warnings.catch_warnings(action="ignore")
+    with default_environment(), torch.inference_mode(False), patched(), deadlines(), quiet:
+        yield
 
 
 def read_options(given: Mapping[str, Any]) -> CompareOptions:

@@ -1,11 +1,8 @@
 """Calls one side of a comparison: on its own copies, with given weights, and with gradients."""
 
-import signal
-import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,19 +14,11 @@ from ulpgate.programs.python import PythonProgram
 from ulpgate.programs.torch.places import mark
 from ulpgate.schema.errors import RequestError
 from ulpgate.tensors.arguments import Example, Values, outputs_of, tensors_in
+from ulpgate.tensors.deadlines import Overdue, deadline
 from ulpgate.tensors.formats import Tensor, copy_of, is_float
 from ulpgate.tensors.reference import Exact, widened
 
 GRADIENT = "gradient of "
-# A compiler and the simulator have limits of their own, so their time counts for a tenth.
-_SLOW_PACKAGES = (
-    "ulpgate.gpu",
-    "ulpgate.cpu",
-    "ulpgate.programs.cuda",
-    "triton",
-    "torch._inductor",
-)
-_EXTENSIONS = 10
 
 
 class RefusedError(Exception):
@@ -38,10 +27,6 @@ class RefusedError(Exception):
     def __init__(self, role: str, error: BaseException) -> None:
         super().__init__(f"the {role} raised {described(error)}")
         self.role = role
-
-
-class _Overdue(BaseException):
-    """It passes through the handlers of the code that is stopped."""
 
 
 class Run(NamedTuple):
@@ -143,13 +128,13 @@ class Side:
     @contextmanager
     def _calling(self, gpu: SimulatedGpu, mode: Any) -> Iterator[None]:
         try:
-            with _deadline(self.timeout), self.program.running(gpu), mode or ExitStack():
+            with deadline(self.timeout), self.program.running(gpu), mode or ExitStack():
                 yield
         except KernelError:
             raise
         except (Exception, SystemExit) as error:
             raise RefusedError(self.role, error) from error
-        except _Overdue as overdue:
+        except Overdue as overdue:
             cause = f"it did not return within {self.timeout:g} s{overdue}; `timeout` allows more"
             raise RequestError(self.role, cause) from None
 
@@ -164,41 +149,3 @@ def _kept(output: Tensor, is_copied: bool) -> Tensor:
     kept = output.detach().clone() if is_copied else output.detach()
     vars(kept).update(vars(output))  # what `Exact` knows of it
     return kept
-
-
-@contextmanager
-def _deadline(seconds: float) -> Iterator[None]:
-    """Only the main thread gets signals."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    extensions = iter(range(_EXTENSIONS))
-
-    def stop(number: int, frame: FrameType | None) -> None:
-        frames = [frame] if frame else []
-        while frames and frames[-1].f_back and frames[-1].f_code is not call.__code__:
-            frames.append(frames[-1].f_back)
-        modules = [str(one.f_globals.get("__name__")) for one in frames]
-        if (
-            any(name.startswith(_SLOW_PACKAGES) for name in modules)
-            and next(extensions, None) is not None
-        ):
-            return
-        own = (
-            one
-            for one, name in zip(frames, modules, strict=True)
-            if not name.startswith(("torch", "ulpgate"))
-        )
-        raise _Overdue(
-            next(
-                (f", and was at line {one.f_lineno} of {one.f_code.co_filename}" for one in own), ""
-            )
-        )
-
-    handler = signal.signal(signal.SIGALRM, stop)
-    timer = signal.setitimer(signal.ITIMER_REAL, seconds, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, *timer)
-        signal.signal(signal.SIGALRM, handler or signal.SIG_DFL)

@@ -196,10 +196,10 @@ class Planner:
             lists += [self._together(floats), [*chain(*zip_longest(opposed, ladder, fillvalue=()))]]
         return filter(None, chain(*zip_longest(*lists, fillvalue=())))
 
-    def lengthened(self, group: Group, size: int) -> Sizes:
+    def lengthened(self, group: Group, size: int, elements: int = LONG_ELEMENTS) -> Sizes:
         """Ragged unless `size` is a multiple of the group's own. Other axes shrink to make room."""
         others = [one for one in smallest(self.groups) if {*one.axes}.isdisjoint(group.axes)]
-        room = max(LONG_ELEMENTS, 2 * elements_in(self.values))
+        room = max(elements, 2 * elements_in(self.values))
         while size > group.size + 1:
             sizes = halved(self.values, others, room, 16, group.at(size))
             if elements_at(self.values, sizes) <= room:
@@ -248,7 +248,7 @@ class Planner:
 
     def longest(self, group: Group, size: int, seed: int) -> Iterator[Recipe]:
         """Sums that grow steadily lose the most in a narrow accumulator."""
-        if sizes := self.lengthened(group, size):
+        if sizes := self.lengthened(group, size, 2 * LONG_ELEMENTS):
             yield Recipe((), sizes, seed)
             yield Recipe(self._all("offset", 1), sizes, seed)
 

@@ -1,6 +1,7 @@
 """A regression as a witness: shrunk, blamed, worded, and exported."""
 
 import math
+import re
 import textwrap
 from collections.abc import Callable
 from functools import partial
@@ -101,9 +102,13 @@ def _headline(trial: Trial, found: Regression, recipe: Recipe, witness: TrialWit
     because = (
         f", because {reason}{line if line.strip(' ()') not in reason else ''}" if reason else ""
     )
-    if len(start + because) < _LONGEST_HEADLINE:
-        return f"{start}{because}."
+    for longest in (_LONGEST_HEADLINE, 48, 32):
+        quoted = re.sub(rf"`([^`]{{{longest}}})[^`]{{4,}}`|`[^`]*`", _cut_short, because)
+        if len(start + quoted) < _LONGEST_HEADLINE:
+            return f"{start}{quoted}."
     room = _LONGEST_HEADLINE - len(line) - 1
-    return (
-        f"{textwrap.shorten(start + because.removesuffix(line), room, placeholder=' ...')}{line}."
-    )
+    return f"{textwrap.shorten(start, room, placeholder=' ...')}{line}."
+
+
+def _cut_short(code: re.Match[str]) -> str:
+    return f"`{code[1]}...`" if code[1] else code[0]

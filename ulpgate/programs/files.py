@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from ulpgate.approximations.errors import suggestion
+from ulpgate.programs.calling import call
 from ulpgate.programs.python import has_real_gpu
 from ulpgate.programs.simulation import simulated_gpu
 from ulpgate.schema.errors import RequestError
@@ -23,13 +24,13 @@ def on_a_device(arch: str) -> AbstractContextManager[Any]:
     return nullcontext() if has_real_gpu() else simulated_gpu(arch)
 
 
-def load_module(field: str, path: Path, arch: str = "sm_90") -> ModuleType:
-    """Runs the file, once in a process, and on the simulated device. Raises `RequestError`."""
+def load_module(field: str, path: Path, arch: str = "sm_90", job: str = "") -> ModuleType:
+    """Runs the file on the simulated device, once for each `job`. Raises `RequestError`."""
     if not path.is_file():
         raise RequestError(field, f"{path}: No such file")
     try:
         with on_a_device(arch):
-            return _imported(path.resolve())
+            return call(_imported, path.resolve(), job)
     except (Exception, SystemExit) as error:  # an exit with 0 would pass for a verdict
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(path.resolve())]
@@ -66,7 +67,7 @@ def member(field: str, path: Path, module: ModuleType, name: str | None) -> Any:
     return found
 
 
-def _imported(path: Path) -> ModuleType:
+def _imported(path: Path, job: str) -> ModuleType:
     """As `python FILE` or, inside a package, `python -m` would find its imports.
 
     old/ops.py and new/ops.py must never be taken for each other, nor may the neighbours that they
@@ -77,7 +78,8 @@ def _imported(path: Path) -> ModuleType:
     packages = path.parent.relative_to(root).parts
     if packages and packages[0] in sys.modules and not _lies_in(root, packages[0]):
         raise ImportError(f"another copy of the package {packages[0]} is loaded already")
-    name = ".".join([*packages, f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"])
+    digest = hashlib.sha256(bytes(path) + job.encode()).hexdigest()
+    name = ".".join([*packages, f"{path.stem}_{digest[:8]}"])
     if name in sys.modules:
         return sys.modules[name]
     is_installed = root.name in ("site-packages", "dist-packages")

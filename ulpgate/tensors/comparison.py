@@ -327,7 +327,7 @@ class _Judging:
         with suppress(RefusedError, KeyError):
             high, low = (values_of(self._with_special("nan", value)[name]) for value in (far, -far))
             if high.shape == low.shape == wanted.shape:
-                return np.asarray(high != low)
+                return np.asarray((high != low) & ((high == high) | (low == low)))
         return np.ones(wanted.shape, bool)
 
     @np.errstate(all="ignore")

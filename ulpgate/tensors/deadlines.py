@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 from ulpgate.programs.calling import call
+from ulpgate.schema.errors import RequestError
 
 # A compiler and the simulator have limits of their own, so their time counts for a tenth.
 _SLOW_PACKAGES = (
@@ -19,16 +20,19 @@ _SLOW_SHARE, _TICK = 0.1, 0.25
 _thread = threading.local()  # its `seconds` are those that the call in progress has left
 
 
-class Overdue(BaseException):
+class _Overdue(BaseException):
     """It passes through the handlers of the code that is stopped. The message says where."""
 
 
 @contextmanager
-def deadline(seconds: float) -> Iterator[None]:
-    """Inside `deadlines`."""
+def deadline(role: str, seconds: float) -> Iterator[None]:
+    """Inside `deadlines`, it raises `RequestError` for a `call` that takes longer."""
     _thread.seconds = seconds
     try:
         yield
+    except _Overdue as overdue:
+        cause = f"it did not return within {seconds:g} s{overdue}; `timeout` allows more"
+        raise RequestError(role, cause) from None
     finally:
         _thread.seconds = None
 
@@ -64,4 +68,4 @@ def _tick(number: int, frame: FrameType | None) -> None:
     _thread.seconds -= _TICK * (_SLOW_SHARE if is_slow else 1)
     if _thread.seconds < 0:
         own = (place for module, *place in inside if not module.startswith(("torch", "ulpgate")))
-        raise Overdue(next((f", and was at line {line} of {file}" for file, line in own), ""))
+        raise _Overdue(next((f", and was at line {line} of {file}" for file, line in own), ""))

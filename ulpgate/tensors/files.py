@@ -1,6 +1,6 @@
 """Compares programs that are in files: `FILE.py:NAME`, or KernelBench's form."""
 
-import math
+import os
 import re
 import tempfile
 import threading
@@ -8,6 +8,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
+from contextlib import chdir, contextmanager, nullcontext
 from functools import lru_cache, partial
 from pathlib import Path
 from types import ModuleType
@@ -16,23 +17,19 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ulpgate.programs.calling import described
+from ulpgate.programs.calling import call, described
 from ulpgate.programs.files import load_module, member, on_a_device
 from ulpgate.schema.comparison import CompareOptions, ComparisonReport
 from ulpgate.schema.errors import RequestError
 from ulpgate.tensors.arguments import Example
 from ulpgate.tensors.comparison import Trial
+from ulpgate.tensors.deadlines import deadline
 from ulpgate.tensors.export import file_origin
 from ulpgate.tensors.judge import Progress, comparing, judged, read_options
 from ulpgate.tensors.preparation import MAX_ELEMENTS, Prepared, prepare
 from ulpgate.tensors.sizes import Sizes, shapes_of
 from ulpgate.tensors.trials import Recipe
 
-_DEFAULT_NAMES = {
-    "baseline": ("Model",),
-    "candidate": ("ModelNew", "Model"),
-    "reference": ("Model",),
-}
 _FACTORIES = {
     torch.rand, torch.randn, torch.randint, torch.empty, torch.zeros, torch.ones, torch.full,
     torch.normal, torch.eye, torch.arange, torch.randperm,
@@ -48,6 +45,15 @@ class _File(NamedTuple):
     text: bytes  # for a worker that does not share the disk
 
 
+class _Job(NamedTuple):
+    """All that a worker needs."""
+
+    id: str  # so that it reads every file anew
+    folder: Path
+    files: tuple[_File, ...]
+    options: str
+
+
 def compare_files(
     baseline: str, candidate: str, reference: str | None = None, progress: Progress | None = None,
     executor: Executor | None = None, **options: Any,
@@ -58,8 +64,10 @@ def compare_files(
     settings = read_options(options)
     with comparing():
         prepared, origin = _prepared(files, settings)
-        found = tuple(file._replace(path=str(Path(file.path).resolve())) for file in files)
-        remote = partial(_judge_remotely, found, uuid.uuid4().hex, settings.model_dump_json(exclude_unset=True))
+        job = _Job(
+            uuid.uuid4().hex, Path.cwd(), files, settings.model_dump_json(exclude_unset=True)
+        )
+        remote = partial(_judge_remotely, job)
         mapper = partial(_in_order, executor, remote) if executor else None
         report = judged(prepared, progress, mapper, origin)
     report.request |= {role: str(text) for role, text in given.items() if text is not None}
@@ -75,21 +83,24 @@ def _file(role: str, text: str) -> _File:
         raise RequestError(role, f"{named[1]}: {error.strerror}") from None
 
 
-def _prepared(files: tuple[_File, ...], options: CompareOptions) -> tuple[Prepared, str]:
+def _prepared(
+    files: tuple[_File, ...], options: CompareOptions, job: str = ""
+) -> tuple[Prepared, str]:
     """Also an expression that makes the candidate."""
-    modules = {one.role: load_module(one.role, Path(one.path), options.arch) for one in files}
-    paths = {one.role: one.path for one in files}
+    paths, modules = {one.role: one.path for one in files}, {}
+    for role, path in paths.items():
+        with _seeded(role, options):
+            modules[role] = load_module(role, Path(path), options.arch, job)
 
     def maker(name: str) -> tuple[str, Callable[[], Any]] | None:
         roles = (role for role in ("baseline", "candidate") if hasattr(modules[role], name))
         return next(((role, getattr(modules[role], name)) for role in roles), None)
 
     def seeded(role: str, make: Callable[[], Any], mode: Any = None) -> Any:
-        with torch.random.fork_rng(devices=[]), on_a_device(options.arch):
-            torch.manual_seed(options.seed)
+        with _seeded(role, options), on_a_device(options.arch):
             try:
-                with mode or _Factories({}, math.inf):
-                    return make()
+                with mode or nullcontext():
+                    return call(make)
             except (Exception, SystemExit) as error:
                 name = getattr(getattr(make, "func", make), "__name__", "it")
                 raise RequestError(
@@ -129,6 +140,13 @@ def _prepared(files: tuple[_File, ...], options: CompareOptions) -> tuple[Prepar
     return prepare(functions, args, None, options, remake), origin
 
 
+@contextmanager
+def _seeded(role: str, options: CompareOptions) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]), deadline(role, options.timeout):
+        torch.manual_seed(options.seed)
+        yield
+
+
 def _default_name(role: str, module: ModuleType) -> str | None:
     """KernelBench's, or the only function or module that the file defines."""
     own = [
@@ -141,8 +159,8 @@ def _default_name(role: str, module: ModuleType) -> str | None:
             or (isinstance(value, type) and hasattr(value, "forward"))
         )
     ]
-    names = [name for name in _DEFAULT_NAMES[role] if hasattr(module, name)]
-    return next(iter(names or own[: len(own) == 1]), None)
+    usual = "ModelNew" if role == "candidate" else "Model"
+    return usual if hasattr(module, usual) else own[0] if len(own) == 1 else None
 
 
 class _TooLarge(BaseException):
@@ -152,7 +170,7 @@ class _TooLarge(BaseException):
 class _Factories(TorchFunctionMode):  # type: ignore[misc]
     """Makes an example at other sizes, or with no values, without making it at its own first."""
 
-    def __init__(self, sizes: dict[int, int], most: float, is_meta: bool = False) -> None:
+    def __init__(self, sizes: dict[int, int], most: int, is_meta: bool = False) -> None:
         super().__init__()
         self._sizes, self._most, self._is_meta = sizes, most, is_meta
 
@@ -171,8 +189,7 @@ class _Factories(TorchFunctionMode):  # type: ignore[misc]
         keywords = keywords | {
             key: self._resized(keywords[key]) for key in keywords.keys() & {"size", "high"}
         }
-        if self._most < math.inf:
-            self._most -= function(*args, **keywords | {"device": "meta"}).numel()
+        self._most -= function(*args, **keywords | {"device": "meta"}).numel()
         if self._most < 0:
             raise _TooLarge
         return function(*args, **keywords)
@@ -200,20 +217,20 @@ def _in_order(
             future.cancel()
 
 
-def _judge_remotely(files: tuple[_File, ...], job: str, options: str, recipe: Recipe) -> Trial:
-    with _running, comparing():
-        return _prepared_remotely(files, job, options)[0].comparison.judge(recipe)
+def _judge_remotely(job: _Job, recipe: Recipe) -> Trial:
+    with _running, comparing(), chdir(job.folder) if job.folder.is_dir() else nullcontext():
+        return _prepared_remotely(job)[0].comparison.judge(recipe)
 
 
 @lru_cache(maxsize=2)
-def _prepared_remotely(files: tuple[_File, ...], job: str, options: str) -> tuple[Prepared, Any]:
+def _prepared_remotely(job: _Job) -> tuple[Prepared, Any]:
     """Seeds make the same example and weights as the client has. The folder lasts as they do."""
     folder, own = tempfile.TemporaryDirectory(prefix="ulpgate-"), []
-    for file in files:
-        path = Path(file.path)
+    for file in job.files:
+        path = Path(os.path.normpath(job.folder / file.path))
         if not path.is_file() or path.read_bytes() != file.text:
             path = Path(folder.name, *path.parts[1:])
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(file.text)
         own.append(file._replace(path=str(path)))
-    return _prepared(tuple(own), CompareOptions.model_validate_json(options))[0], folder
+    return _prepared(tuple(own), CompareOptions.model_validate_json(job.options), job.id)[0], folder

@@ -1,5 +1,6 @@
 """From what a user gives to a `Comparison`. Bad input is caught here."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -35,6 +36,7 @@ from ulpgate.tensors.trials import COTANGENT, Planner
 
 MAX_ELEMENTS = 1 << 25  # in the arguments of one trial
 VALUE_ELEMENTS, VALUE_WORK = 1 << 17, 1 << 22  # past either, value trials use smaller sizes
+_LONG_ELEMENTS = 1 << 19
 _MOST_ATTEMPTS = 48  # at finding smaller sizes that both sides take
 # The example at other sizes, where it is too large to make as it is.
 Remake = Callable[[Sizes], Any]
@@ -108,8 +110,8 @@ class _Preparation:
 
     def prepared(self) -> Prepared:
         may_resize = self.options.sizes is True
-        if elements_in(self.example.values) > VALUE_ELEMENTS and may_resize:
-            self._shrink()
+        if may_resize and (elements := self._affordable_elements()):
+            self._shrink(elements)
         if (count := elements_in(self.example.values)) > MAX_ELEMENTS:
             why = "no smaller sizes suit both sides" if may_resize else "`sizes` forbids others"
             cause = f"the example has {count:,} elements, past the limit of {MAX_ELEMENTS:,}"
@@ -137,12 +139,23 @@ class _Preparation:
         )
         work, groups = self._work(has_reference), self._groups() if may_resize else []
         if work > VALUE_WORK and groups and self._halve(groups, VALUE_WORK / work):
-            groups = self._groups()
-        return self._assembled(pairing.parameters, written, groups)
+            work, groups = self._work(has_reference), self._groups()
+        room = min(_LONG_ELEMENTS, elements_in(self.example.values) * 4 * VALUE_WORK // max(work, 1))
+        return self._assembled(pairing.parameters, written, groups, room)
 
-    def _shrink(self) -> None:
+    def _affordable_elements(self) -> int | None:
+        """Nothing, unless the arguments or the outputs are too many for value trials."""
+        if (count := elements_in(self.example.values)) > VALUE_ELEMENTS:
+            return VALUE_ELEMENTS
+        with suppress(RefusedError, KernelError):
+            results = elements_in(self._run(self.sides["baseline"], {}).outputs)
+            if results > VALUE_WORK:  # as of an outer product
+                return max(int(count * math.sqrt(VALUE_ELEMENTS / results)), 1)
+        return None
+
+    def _shrink(self, elements: int) -> None:
         given = self.given.values
-        for sizes in islice(smaller_sizes(given, VALUE_ELEMENTS, self.held), _MOST_ATTEMPTS):
+        for sizes in islice(smaller_sizes(given, elements, self.held), _MOST_ATTEMPTS):
             if elements_at(given, sizes) <= MAX_ELEMENTS:
                 values = self._remade(sizes) if self.remake else resized(given, sizes, 0)
                 if values and all(self._takes(role, values) for role in reversed(self.sides)):
@@ -260,13 +273,12 @@ class _Preparation:
         return run.work
 
     def _assembled(
-        self, parameters: list[str], written: tuple[str, ...], groups: list[Group]
+        self, parameters: list[str], written: tuple[str, ...], groups: list[Group], room: int
     ) -> Prepared:
         options, example = self.options, self.example
         tensors = tensors_in(example.values) | self.weights
-        aliases = (
-            example.aliases | {name: [name] for name in parameters} | {"parameters": parameters}
-        )
+        aliases = example.aliases | {name: [name] for name in parameters}
+        aliases |= {"parameters": parameters} if parameters else {}
         ranges = {
             name: ends
             for given, ends in options.ranges.items()
@@ -309,7 +321,7 @@ class _Preparation:
             further_example=self._further_example,
         )
         shared = [name for name in parameters if name in ranks]
-        planner = Planner(example.values, ranks, profiles, shared, integers, groups, options.seed)
+        planner = Planner(example.values, ranks, profiles, shared, integers, groups, room, options.seed)
         notes = [
             note
             for role in ("candidate", "baseline")

@@ -9,14 +9,14 @@ from ulpgate.schema.report import SEVERITIES_WORST_FIRST, mildest_failing, reach
 from ulpgate.tensors.arguments import elements_in
 from ulpgate.tensors.changes import KINDS
 from ulpgate.tensors.comparison import Comparison, Trial
-from ulpgate.tensors.preparation import MAX_ELEMENTS, Prepared
-from ulpgate.tensors.sizes import Group, Sizes, smallest
+from ulpgate.tensors.preparation import MAX_ELEMENTS, VALUE_ELEMENTS, Prepared
+from ulpgate.tensors.sizes import Group, Sizes, elements_at, halved, shapes_of, smallest
 from ulpgate.tensors.trials import Recipe
 from ulpgate.tensors.yardstick import Regression
 
 Mapper = Callable[[Iterable[Recipe]], Iterator[Trial]]  # judges recipes, in order
 # In units of `Exact.work`: for all trials, for the example at its own size, and for a long one.
-_TOTAL_WORK, _OWN_WORK, _LONG_WORK = 1 << 30, 1 << 30, 1 << 25
+_TOTAL_WORK, _OWN_WORK, _LONG_WORK = 1 << 30, 1 << 28, 1 << 25
 _LEAST_TRIALS = 24
 # Past the longest usual block. Triton would take minutes to compile one for the longer.
 _LONGEST, _LONGEST_SIMULATED = 16_411, 4_099
@@ -30,6 +30,7 @@ class Search:
     ) -> None:
         self.comparison, self.planner = prepared.comparison, prepared.planner
         self.options, self._judged, self._progress = self.comparison.options, judged, progress
+        self._given = shapes_of(prepared.given)
         self.trials: list[Trial] = []
         self.budget, self.stopped_early = self.options.trials, False
         self.unjudged_outcomes = 0
@@ -53,15 +54,6 @@ class Search:
             raise RequestError(example.refused_by or "args", f"on the example, {example.reason}")
         if "trials" not in self.options.model_fields_set:
             self.budget = min(self.budget, max(_LEAST_TRIALS, _TOTAL_WORK // max(example.work, 1)))
-        if own := self.comparison.own:
-            # A matrix product's work grows with the 3/2 power of its elements.
-            growth = elements_in(own) / max(elements_in(self.comparison.example.values), 1)
-            work = example.work * growth**1.5 * (4 if example.launches else 1)
-            self._run(
-                [Recipe(source="own")]
-                if elements_in(own) <= MAX_ELEMENTS and work <= _OWN_WORK
-                else []
-            )
         reserve = min(2 * len(self.planner.groups) + 2 * _PUSHED, self.budget // 8)
         further = list(self._further_examples()) if callable(self.options.sizes) else []
         self._run(further[: self.budget // 4])
@@ -69,6 +61,7 @@ class Search:
         if reserve:
             self._run(one for group in self.planner.groups for one in self._longest(group, example))
             self._run(self._at_whole_multiples())
+        self._run(self._at_given_sizes(example))
         self._run(self._other_outcomes())
         for _ in range(2 if reserve else 0):
             near = [one for one in self.trials if one.outcome == "passed" and one.nearness > _NEAR]
@@ -92,21 +85,57 @@ class Search:
             and {axis for axis, one in trial.recipe.sizes if one >= size} == {*group.axes}
         }
 
-    def _longest(self, group: Group, example: Trial) -> Iterator[Recipe]:
-        """As long as the work allows, by how it grew so far."""
+    def _power(self, group: Group, example: Trial) -> int:
+        """Of a group's size, with which the work has grown."""
         tried = {size: one for size, one in self._at_size(group).items() if one.work}
-        if not (longest := max(tried, default=0)) > 2 * group.size:
+        if (longest := max(tried, default=0)) <= 2 * group.size:
+            return 1
+        others = [one for one in smallest(self.planner.groups) if {*one.axes}.isdisjoint(group.axes)]
+        sizes = dict(tried[longest].recipe.sizes)
+        shrunk = math.prod(sizes.get(one.axes[0], one.size) / one.size for one in others)
+        growth = tried[longest].work / shrunk / max(example.work, 1)
+        return max(math.ceil(math.log(growth) / math.log(longest / group.size) - 0.2), 1)
+
+    def _work_at(self, sizes: Sizes, example: Trial) -> float:
+        new, values = dict(sizes), self.comparison.example.values
+        growth = math.prod(
+            (ratio := new.get(one.axes[0], one.size) / one.size)
+            ** (self._power(one, example) if ratio > 1 else 1)
+            for one in smallest(self.planner.groups)
+        )
+        return example.work * max(growth, elements_at(values, sizes) / max(elements_in(values), 1))
+
+    def _longest(self, group: Group, example: Trial) -> Iterator[Recipe]:
+        """As long as the work allows. Sums that grow steadily lose most in a narrow accumulator."""
+        tried = self._at_size(group)
+        if (longest := max(tried, default=0)) <= 2 * group.size:
             return
-        trial, limit = tried[longest], _LONGEST_SIMULATED if example.launches else _LONGEST
-        power = math.log(trial.work / max(example.work, 1)) / math.log(longest / group.size)
-        size = min(
-            limit, int(longest * (_LONG_WORK / trial.work) ** (1 / max(math.ceil(power - 0.2), 1)))
-        )
-        size = max(size, longest)
-        is_ragged = trial.outcome != "refused"
-        yield from self.planner.longest(
-            group, size | 1 if is_ragged else size // group.size * group.size, self.options.seed
-        )
+        size = _LONGEST_SIMULATED if example.launches else _LONGEST
+        while True:
+            size = size if tried[longest].is_judged else max(size // group.size, 2) * group.size
+            sizes = self.planner.lengthened(group, size, 2)
+            if size <= longest or self._work_at(sizes, example) <= _LONG_WORK:
+                break
+            size = size // 2 | 1
+        for changes in ((), self.planner.of_all("offset", 1)) if sizes else ():
+            yield Recipe(changes, sizes, self.options.seed)
+
+    def _at_given_sizes(self, example: Trial) -> Iterator[Recipe]:
+        """The example as it was given or, if that costs too much, each of its sizes in turn."""
+        values, groups, given = self.comparison.example.values, self.planner.groups, self._given
+        if given == shapes_of(values):
+            return
+        sizes = tuple(((name, at), size) for name in given for at, size in enumerate(given[name]))
+        own, most = self.comparison.own, _OWN_WORK // (4 if example.launches else 1)
+        if own and elements_in(own) <= MAX_ELEMENTS and self._work_at(sizes, example) <= most:
+            yield Recipe(source="own")
+            return
+        for group in smallest(groups):
+            others = [one for one in smallest(groups) if one != group]
+            size = dict(sizes).get(group.axes[0], group.size)
+            alone = halved(values, others, VALUE_ELEMENTS, 2, group.at(size))
+            if size > group.size and self._work_at(alone, example) <= _LONG_WORK:
+                yield Recipe(sizes=alone, seed=self.options.seed)
 
     def _at_whole_multiples(self) -> Iterator[Recipe]:
         """Code that refuses a ragged size may still take more tiles, or an odd count of them."""

@@ -1,7 +1,7 @@
 """Calls one side of a comparison: on its own copies, with given weights, and with gradients."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,9 +12,8 @@ from ulpgate.programs.calling import call, described
 from ulpgate.programs.device import SimulatedGpu
 from ulpgate.programs.python import PythonProgram
 from ulpgate.programs.torch.places import mark
-from ulpgate.schema.errors import RequestError
 from ulpgate.tensors.arguments import Example, Values, outputs_of, tensors_in
-from ulpgate.tensors.deadlines import Overdue, deadline
+from ulpgate.tensors.deadlines import deadline
 from ulpgate.tensors.formats import Tensor, copy_of, is_float
 from ulpgate.tensors.reference import Exact, widened
 
@@ -127,16 +126,14 @@ class Side:
 
     @contextmanager
     def _calling(self, gpu: SimulatedGpu, mode: Any) -> Iterator[None]:
-        try:
-            with deadline(self.timeout), self.program.running(gpu), mode or ExitStack():
-                yield
-        except KernelError:
-            raise
-        except (Exception, SystemExit) as error:
-            raise RefusedError(self.role, error) from error
-        except Overdue as overdue:
-            cause = f"it did not return within {self.timeout:g} s{overdue}; `timeout` allows more"
-            raise RequestError(self.role, cause) from None
+        with deadline(self.role, self.timeout):
+            try:
+                with self.program.running(gpu), mode or nullcontext():
+                    yield
+            except KernelError:
+                raise
+            except (Exception, SystemExit) as error:
+                raise RefusedError(self.role, error) from error
 
 
 def _writable(leaf: Tensor) -> Tensor:

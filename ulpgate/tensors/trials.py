@@ -15,7 +15,6 @@ from ulpgate.tensors.sizes import Group, Sizes, elements_at, halved, smallest
 
 COTANGENT = "the cotangent"
 Changes = tuple[Change, ...]
-LONG_ELEMENTS = 1 << 19
 _LONG, _OUTLIER = 520, 9  # a size past usual tiles; the level of a massive activation
 _MOST_APART = 3  # parameters that get trials of their own
 _COMBINED_SHARE = 0.1
@@ -150,6 +149,7 @@ class Planner:
     parameters: list[str]
     integers: list[str]
     groups: list[Group]
+    room: int  # for the elements of a long trial
     seed: int
 
     @property
@@ -169,7 +169,7 @@ class Planner:
         lists = (sum(each, ()) for each in zip(*map(self._own, names), strict=True))
         return [() if one and one[0].kind in ("nan", "-inf") else one for one in lists]
 
-    def _all(self, kind: str, level: int, sign: int = 1) -> Changes:
+    def of_all(self, kind: str, level: int, sign: int = 1) -> Changes:
         """`level` is above each tensor's own size."""
         if kind == "scale":
             return tuple(
@@ -190,16 +190,16 @@ class Planner:
             opposed = [
                 (first, second._replace(sign=-1))
                 for level in (3, 6)
-                for first, second in permutations(self._all("offset", level)[:3], 2)
+                for first, second in permutations(self.of_all("offset", level)[:3], 2)
             ]
-            ladder = [self._all("scale", level) for level in (7, 4, 9, 2, 5)]
+            ladder = [self.of_all("scale", level) for level in (7, 4, 9, 2, 5)]
             lists += [self._together(floats), [*chain(*zip_longest(opposed, ladder, fillvalue=()))]]
         return filter(None, chain(*zip_longest(*lists, fillvalue=())))
 
-    def lengthened(self, group: Group, size: int, elements: int = LONG_ELEMENTS) -> Sizes:
+    def lengthened(self, group: Group, size: int, stretch: int = 1) -> Sizes:
         """Ragged unless `size` is a multiple of the group's own. Other axes shrink to make room."""
         others = [one for one in smallest(self.groups) if {*one.axes}.isdisjoint(group.axes)]
-        room = max(elements, 2 * elements_in(self.values))
+        room = max(stretch * self.room, 2 * elements_in(self.values))
         while size > group.size + 1:
             sizes = halved(self.values, others, room, 16, group.at(size))
             if elements_at(self.values, sizes) <= room:
@@ -217,7 +217,7 @@ class Planner:
         for sizes in filter(None, [ragged, *firsts, *ones, *longs]):
             yield Recipe(sizes=sizes)
         # A kernel's padding shows once real values lie all on one side of it.
-        for changes in (self._all("offset", 3, -1), self._all("offset", 3), self._all("scale", 6)):
+        for changes in (self.of_all("offset", 3, -1), self.of_all("offset", 3), self.of_all("scale", 6)):
             yield Recipe(changes, ragged)
         yield from (Recipe(sizes=sizes) for sizes in shorts)
 
@@ -246,12 +246,6 @@ class Planner:
             changes = tuple(own[random.integers(len(own))] for own in chosen if own)
             yield Recipe(changes, sizes[0] if sizes and random.random() < 0.3 else ())
 
-    def longest(self, group: Group, size: int, seed: int) -> Iterator[Recipe]:
-        """Sums that grow steadily lose the most in a narrow accumulator."""
-        if sizes := self.lengthened(group, size, 2 * LONG_ELEMENTS):
-            yield Recipe((), sizes, seed)
-            yield Recipe(self._all("offset", 1), sizes, seed)
-
     def pushed(self, recipe: Recipe) -> Iterator[Recipe]:
         """Further the same way."""
         for step in (1, 3):
@@ -259,7 +253,7 @@ class Planner:
             if changes != recipe.changes:
                 yield replace(recipe, changes=changes)
         if not any(KINDS[change.kind].mildest for change in recipe.changes):
-            for extra in (self._all("offset", 4), self._all("scale", 3)):
+            for extra in (self.of_all("offset", 4), self.of_all("scale", 3)):
                 yield replace(recipe, changes=recipe.changes + extra)
 
     def _further(self, change: Change, step: int) -> Change:

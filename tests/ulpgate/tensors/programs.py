@@ -75,7 +75,9 @@ def causal_attention(q, k, v, diagonal=0):
         scores = q[..., at : at + 16, :].float() @ keys.mT / math.sqrt(q.shape[-1])
         is_seen = torch.ones(scores.shape[-2:], dtype=torch.bool).tril(at + diagonal)
         weights = scores.masked_fill(~is_seen, -math.inf).softmax(-1)
-        rows.append((weights[..., None] * values[..., None, :, :]).where(is_seen[..., None], 0).sum(-2))
+        rows.append(
+            (weights[..., None] * values[..., None, :, :]).where(is_seen[..., None], 0).sum(-2)
+        )
     return torch.cat(rows, -2).to(q.dtype)
 
 
@@ -152,16 +154,36 @@ def sound_programs(dtype):
         "causal attention": (causal_attention, causal_baseline, attended),
         "rotary": (widened(rotary), rotary, made((2, 10, 32), (10, 16), (10, 16))),
         "convolution": (widened(unfolded_convolution), F.conv1d, made((2, 6, 40), (5, 6, 3))),
-        "swiglu": (widened(lambda a, b: a / (1 + (-a).exp()) * b), lambda a, b: F.silu(a) * b, made((8, 96), (8, 96))),
-        "gelu": (widened(lambda x: x * (2 * 0.7978845608028654 * (x + 0.044715 * x**3)).sigmoid()), lambda x: F.gelu(x, approximate="tanh"), rows),
+        "swiglu": (
+            widened(lambda a, b: a / (1 + (-a).exp()) * b),
+            lambda a, b: F.silu(a) * b,
+            made((8, 96), (8, 96)),
+        ),
+        "gelu": (
+            widened(lambda x: x * (2 * 0.7978845608028654 * (x + 0.044715 * x**3)).sigmoid()),
+            lambda x: F.gelu(x, approximate="tanh"),
+            rows,
+        ),
         "masked mean": (widened(masked_mean), masked_mean, (*made((3, 20, 16)), padding())),
         "quantiser": (lambda x: quantised(x, by_reciprocal=True), quantised, rows),
         "ties": (last_largest, lambda x: x.argmax(-1), rows),
-        "top values": (lambda x: [one[:, :5] for one in x.sort(descending=True)], lambda x: x.topk(5), rows),
+        "top values": (
+            lambda x: [one[:, :5] for one in x.sort(descending=True)],
+            lambda x: x.topk(5),
+            rows,
+        ),
         "in place": (fused_add_and_norm, add_and_norm, made((8, 96), (8, 96))),
         "ignored labels": (smoothed_loss, smoothed_baseline, labelled(dtype)),
-        "variance": (widened(lambda x: (x - x.mean(-1, keepdim=True)).square().sum(-1) / (x.shape[-1] - 1)), lambda x: x.var(-1), rows),
-        "cosine": (widened(lambda a, b: (F.normalize(a, eps=1e-8) * F.normalize(b, eps=1e-8)).sum(-1)), lambda a, b: F.cosine_similarity(a.float(), b.float()).to(a.dtype), made((70, 64), (70, 64))),
+        "variance": (
+            widened(lambda x: (x - x.mean(-1, keepdim=True)).square().sum(-1) / (x.shape[-1] - 1)),
+            lambda x: x.var(-1),
+            rows,
+        ),
+        "cosine": (
+            widened(lambda a, b: (F.normalize(a, eps=1e-8) * F.normalize(b, eps=1e-8)).sum(-1)),
+            lambda a, b: F.cosine_similarity(a.float(), b.float()).to(a.dtype),
+            made((70, 64), (70, 64)),
+        ),
     }
 
 
@@ -175,27 +197,107 @@ def broken_programs():
     attended = normal(HALF, (2, 40, 16), (2, 40, 16), (2, 40, 16))
     softmax = lambda x: x.softmax(-1)  # noqa: E731
     return {
-        "no shift": ("critical", widened(lambda x: x.exp() / x.exp().sum(-1, keepdim=True)), softmax, rows),
-        "shift from zero": ("critical", widened(lambda x: F.normalize((x - x.amax(-1, True).clamp(min=0)).exp(), 1, eps=0)), softmax, rows),
+        "no shift": (
+            "critical",
+            widened(lambda x: x.exp() / x.exp().sum(-1, keepdim=True)),
+            softmax,
+            rows,
+        ),
+        "shift from zero": (
+            "critical",
+            widened(lambda x: F.normalize((x - x.amax(-1, True).clamp(min=0)).exp(), 1, eps=0)),
+            softmax,
+            rows,
+        ),
         "one block only": ("critical", lambda x: x[:, :2048].sum(1), row_sum, rows),
         "padding wins": ("critical", padded_maximum, lambda x: x.amax(-1), rows),
-        "sees the future": ("critical", lambda *args: causal_attention(*args, 1), causal_baseline, attended),
-        "wrong epsilon": ("critical", lambda x: F.rms_norm(x, x.shape[-1:], eps=1e-5), lambda x: F.rms_norm(x, x.shape[-1:], eps=1e-6), rows),
-        "squares in half": ("critical", lambda x: x * (x.square().mean(-1, True) + 1e-6).rsqrt(), lambda x: F.rms_norm(x, x.shape[-1:], eps=1e-6), rows),
+        "sees the future": (
+            "critical",
+            lambda *args: causal_attention(*args, 1),
+            causal_baseline,
+            attended,
+        ),
+        "wrong epsilon": (
+            "critical",
+            lambda x: F.rms_norm(x, x.shape[-1:], eps=1e-5),
+            lambda x: F.rms_norm(x, x.shape[-1:], eps=1e-6),
+            rows,
+        ),
+        "squares in half": (
+            "critical",
+            lambda x: x * (x.square().mean(-1, True) + 1e-6).rsqrt(),
+            lambda x: F.rms_norm(x, x.shape[-1:], eps=1e-6),
+            rows,
+        ),
         "biased variance": ("major", lambda x: x.var(-1, correction=0), lambda x: x.var(-1), rows),
-        "tanh for erf": ("major", lambda x: F.gelu(x, approximate="tanh"), F.gelu, normal(SINGLE, (8, 128))),
-        "no guard for zeros": ("critical", widened(lambda x: x / x.norm(dim=-1, keepdim=True)), widened(F.normalize), rows),
-        "counts ignored labels": ("critical", lambda *args: smoothed_loss(*args, ignored=-1), smoothed_baseline, labelled(BRAIN)),
-        "residual not stored": ("critical", lambda *args: fused_add_and_norm(*args, False), add_and_norm, pair),
-        "truncating codes": ("major", lambda x: quantised(x, torch.trunc), quantised, normal(SINGLE, (8, 128))),
-        "empty mask": ("critical", lambda x, keep: (x * keep[..., None]).sum(1) / keep.sum(1, True), masked_mean, (*normal(HALF, (3, 20, 16)), padding())),
-        "first batch for all": ("critical", lambda a, b: a @ b[0], torch.bmm, normal(HALF, (1, 8, 32), (1, 32, 12))),
-        "ignores strides": ("edge", lambda x: x.as_strided(x.shape, (x.shape[1], 1)) * 2, lambda x: x * 2, rows),
+        "tanh for erf": (
+            "major",
+            lambda x: F.gelu(x, approximate="tanh"),
+            F.gelu,
+            normal(SINGLE, (8, 128)),
+        ),
+        "no guard for zeros": (
+            "critical",
+            widened(lambda x: x / x.norm(dim=-1, keepdim=True)),
+            widened(F.normalize),
+            rows,
+        ),
+        "counts ignored labels": (
+            "critical",
+            lambda *args: smoothed_loss(*args, ignored=-1),
+            smoothed_baseline,
+            labelled(BRAIN),
+        ),
+        "residual not stored": (
+            "critical",
+            lambda *args: fused_add_and_norm(*args, False),
+            add_and_norm,
+            pair,
+        ),
+        "truncating codes": (
+            "major",
+            lambda x: quantised(x, torch.trunc),
+            quantised,
+            normal(SINGLE, (8, 128)),
+        ),
+        "empty mask": (
+            "critical",
+            lambda x, keep: (x * keep[..., None]).sum(1) / keep.sum(1, True),
+            masked_mean,
+            (*normal(HALF, (3, 20, 16)), padding()),
+        ),
+        "first batch for all": (
+            "critical",
+            lambda a, b: a @ b[0],
+            torch.bmm,
+            normal(HALF, (1, 8, 32), (1, 32, 12)),
+        ),
+        "ignores strides": (
+            "edge",
+            lambda x: x.as_strided(x.shape, (x.shape[1], 1)) * 2,
+            lambda x: x * 2,
+            rows,
+        ),
         "drops NaN": ("edge", lambda x: x.where(x > 0, 0), torch.relu, rows),
         "mask by product": ("edge", lambda x: x @ torch.eye(x.shape[1]).to(x), torch.clone, rows),
-        "entropy of a mask": ("critical", widened(lambda x: -(x.softmax(-1) * x.log_softmax(-1)).sum(-1)), widened(lambda x: torch.special.entr(x.softmax(-1)).sum(-1)), rows),
+        "entropy of a mask": (
+            "critical",
+            widened(lambda x: -(x.softmax(-1) * x.log_softmax(-1)).sum(-1)),
+            widened(lambda x: torch.special.entr(x.softmax(-1)).sum(-1)),
+            rows,
+        ),
         "another format": ("critical", lambda x: x.float() * 2, lambda x: x * 2, rows),
-        "half accumulator": ("major", lambda x: strided_sum(x, HALF), row_sum, normal(HALF, (80, 256))),
-        "brain accumulator": ("major", lambda a, b: stepwise_product(a, b, BRAIN), torch.matmul, normal(BRAIN, (16, 160), (160, 24))),
+        "half accumulator": (
+            "major",
+            lambda x: strided_sum(x, HALF),
+            row_sum,
+            normal(HALF, (80, 256)),
+        ),
+        "brain accumulator": (
+            "major",
+            lambda a, b: stepwise_product(a, b, BRAIN),
+            torch.matmul,
+            normal(BRAIN, (16, 160), (160, 24)),
+        ),
         "at or above zero": ("critical", lambda x: x >= 0, lambda x: x > 0, rows),
     }

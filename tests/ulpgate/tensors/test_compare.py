@@ -4,6 +4,7 @@ import inspect
 import math
 import runpy
 import sys
+from functools import partial
 
 import pytest
 
@@ -43,8 +44,8 @@ def test_a_planted_fault_fails(name):
 def test_the_order_of_a_sum_never_matters_and_its_format_always_does(seed):
     args = normal(HALF, (80, 256), seed=seed)
     assert compare(programs.strided_sum, programs.row_sum, args, seed=seed).verdict == "likely_safe"
+    narrow = partial(programs.strided_sum, accumulator=HALF)
     with pytest.raises(AssertionError, match="total"):
-        narrow = lambda x: programs.strided_sum(x, HALF)  # noqa: E731
         ulpgate.assert_close(narrow, programs.row_sum, args, seed=seed)
 
 
@@ -187,7 +188,9 @@ def test_parameters_are_copied_across_and_varied(wrap, uses_weight, severity):
 
 def test_a_function_may_borrow_the_baselines_parameters():
     layer, args = nn.Linear(16, 8), normal(SINGLE, (4, 16))
-    report = compare(lambda x: x @ layer.weight.T + layer.bias, layer, args, backward=True, trials=50)
+    report = compare(
+        lambda x: x @ layer.weight.T + layer.bias, layer, args, backward=True, trials=50
+    )
     assert (report.verdict, report.warnings, layer.weight.grad) == ("likely_safe", [], None)
     assert "gradient of weight" in [output.name for output in report.outputs]
     copy = layer.weight.detach().clone()
@@ -260,7 +263,9 @@ def test_sizes_may_be_a_function():
     def sizes(seed):
         return (torch.randn(3, 2**seed),)
 
-    report = compare(lambda x: x[:, :64].sum(1), programs.row_sum, sizes(3), sizes=sizes, trials=200)
+    report = compare(
+        lambda x: x[:, :64].sum(1), programs.row_sum, sizes(3), sizes=sizes, trials=200
+    )
     assert report.witnesses[0].args()[0].shape == (3, 128)
 
 
@@ -272,6 +277,12 @@ def test_a_costly_example_is_judged_once_and_varied_at_smaller_sizes():
     assert report.severity == "critical"
     assert "smaller sizes" in report.summary
     assert report.outputs[0].shape == [2048, 256]
+
+
+def test_an_example_is_costly_by_its_output_too():
+    report = compare(torch.outer, torch.outer, normal(HALF, (3000,), (2000,)), trials=20)
+    assert report.verdict == "likely_safe"
+    assert math.prod(report.sizes[0].shapes["args[0]"] + report.sizes[0].shapes["args[1]"]) < 2**20
 
 
 def test_nothing_to_judge_is_inconclusive():
@@ -326,7 +337,8 @@ def test_an_exported_witness_fails_without_ulpgate_until_it_is_fixed(body, optio
     (source := tmp_path / "kernel.py").write_text(f"def f(x):\n    return {body}\n")
     candidate = runpy.run_path(str(source))["f"]
     report = compare(candidate, torch.abs, normal(HALF, (4, 8)), stop_early=True, **options)
-    assert "import ulpgate" not in (text := report.witnesses[0].test)
+    text = report.witnesses[0].test
+    assert "import ulpgate" not in text
     (test := tmp_path / "test_witness.py").write_text(text)
     with pytest.raises(AssertionError):
         runpy.run_path(str(test))["test_witness"]()

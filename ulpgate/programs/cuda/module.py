@@ -88,11 +88,10 @@ class CudaModule:
         name = kernel_named(wanted, self._unit.files.values())
         library, _ = self._library(arch, "")
         usual = _USUAL_ALIAS.sub(lambda it: f"c10::{it[1]}" if it[1] else f"__{it[2]}", str(name))
-        spelled = re.compile(
-            r"(^|\s)" + r"\s*".join(map(re.escape, re.findall(r"\w+|\S", usual))) + "$"
-        )
+        tokens = r"\s*".join(map(re.escape, re.findall(r"\w+|\S", usual)))
         heads = {symbol: split_signature(demangled(symbol))[0] for symbol in library.entries}
-        if len(found := [symbol for symbol in heads if spelled.search(heads[symbol])]) == 1:
+        found = [symbol for symbol in heads if re.search(rf"(^|\s){tokens}$", heads[symbol])]
+        if len(found) == 1:
             return _Entry(library, found[0], name)
         try:
             return _Entry(*self._library(arch, name.probe()), name)
@@ -100,9 +99,8 @@ class CudaModule:
             if error.field != GENERATED:
                 raise
             cause = f"`{name}` cannot be launched: {error.cause}"
-            if like := re.findall(
-                rf"(?m)\b{re.escape(name.name.partition('<')[0])}<.*", "\n".join(heads.values())
-            ):
+            instance = rf"\b{re.escape(name.name.partition('<')[0])}<.*"
+            if like := re.findall(instance, "\n".join(heads.values())):
                 cause += f"; the file has {', '.join(like[:4])}"
             raise RequestError(str(self._unit.path), cause) from None
 
@@ -181,13 +179,13 @@ def _number(name: str, given: Any, parameter: Parameter, element: str | None) ->
         raise TypeError(f"`{name}` cannot take a {type(given).__name__}")
     if not element and parameter.type[0] == "f":
         element = f"float{8 * parameter.size}"
-    if not element and isinstance(given, np.generic) and given.itemsize == parameter.size:
-        return given.tobytes()
     if element and "float" in element:
         format = find_format(element) if parameter.size < 8 else None
         return np.array(format.round(given) if format else given, numpy_type(element)).tobytes()
     bits = 8 * parameter.size
     if parameter.type == "b8" and not element:
+        if isinstance(given, np.generic):
+            return given.tobytes()
         raise TypeError(f"`{name}` takes a NumPy record or scalar of {parameter.size} bytes")
     if (
         not isinstance(given, int | np.integer | np.bool)

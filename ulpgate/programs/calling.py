@@ -2,10 +2,12 @@
 
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+
+_Result = TypeVar("_Result")
 
 
-def call(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+def call(function: Callable[..., _Result], /, *args: Any, **keywords: Any) -> _Result:
     return function(*args, **keywords)
 
 

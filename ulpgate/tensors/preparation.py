@@ -140,7 +140,9 @@ class _Preparation:
         work, groups = self._work(has_reference), self._groups() if may_resize else []
         if work > VALUE_WORK and groups and self._halve(groups, VALUE_WORK / work):
             work, groups = self._work(has_reference), self._groups()
-        room = min(_LONG_ELEMENTS, elements_in(self.example.values) * 4 * VALUE_WORK // max(work, 1))
+        room = min(
+            _LONG_ELEMENTS, elements_in(self.example.values) * 4 * VALUE_WORK // max(work, 1)
+        )
         return self._assembled(pairing.parameters, written, groups, room)
 
     def _affordable_elements(self) -> int | None:
@@ -321,7 +323,9 @@ class _Preparation:
             further_example=self._further_example,
         )
         shared = [name for name in parameters if name in ranks]
-        planner = Planner(example.values, ranks, profiles, shared, integers, groups, room, options.seed)
+        planner = Planner(
+            example.values, ranks, profiles, shared, integers, groups, room, options.seed
+        )
         notes = [
             note
             for role in ("candidate", "baseline")

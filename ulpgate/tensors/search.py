@@ -90,7 +90,9 @@ class Search:
         tried = {size: one for size, one in self._at_size(group).items() if one.work}
         if (longest := max(tried, default=0)) <= 2 * group.size:
             return 1
-        others = [one for one in smallest(self.planner.groups) if {*one.axes}.isdisjoint(group.axes)]
+        others = [
+            one for one in smallest(self.planner.groups) if {*one.axes}.isdisjoint(group.axes)
+        ]
         sizes = dict(tried[longest].recipe.sizes)
         shrunk = math.prod(sizes.get(one.axes[0], one.size) / one.size for one in others)
         growth = tried[longest].work / shrunk / max(example.work, 1)

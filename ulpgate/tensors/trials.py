@@ -217,7 +217,11 @@ class Planner:
         for sizes in filter(None, [ragged, *firsts, *ones, *longs]):
             yield Recipe(sizes=sizes)
         # A kernel's padding shows once real values lie all on one side of it.
-        for changes in (self.of_all("offset", 3, -1), self.of_all("offset", 3), self.of_all("scale", 6)):
+        for changes in (
+            self.of_all("offset", 3, -1),
+            self.of_all("offset", 3),
+            self.of_all("scale", 6),
+        ):
             yield Recipe(changes, ragged)
         yield from (Recipe(sizes=sizes) for sizes in shorts)
 

@@ -39,6 +39,8 @@ benchmarks: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.search_rate
 	$(BIN)/python -m benchmarks.row_search
 	$(BIN)/python -m benchmarks.kernels
+	$(BIN)/python -m benchmarks.comparisons
+	$(BIN)/python -m benchmarks.tensor_cores
 
 # For a machine with an NVIDIA GPU and a driver for CUDA 13.
 gpu-check: $(VENV)/.installed-dev

@@ -1,16 +1,11 @@
-"""A new fp16 formula from a cold command line, beside another checkout's.
-
-python -m benchmarks.cold_start OLD_CHECKOUT
-"""
+"""A new fp16 formula from a cold command line."""
 
 import os
 import random
-import resource
 import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 RUNS = 5
 # Each run gets a constant of its own, so that nothing cached on disk can answer it.
@@ -20,35 +15,20 @@ PAIRS = {
 }
 
 
-def timed(checkout, baseline, candidate):
-    """Seconds on the clock, and of CPU."""
-    has_one_name = "ulpgate.service.cli" in (checkout / "pyproject.toml").read_text()
-    command = [sys.executable, "-m", f"{'ulpgate.' * has_one_name}service.cli", "evaluate"]
-    command += ["--baseline", baseline, "--candidate", candidate, "--dtype", "fp16"]
-    paths = os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": paths}
+def timed(baseline, candidate):
+    command = [sys.executable, "-m", "ulpgate.service.cli", "evaluate", "--dtype", "fp16"]
+    command += ["--baseline", baseline, "--candidate", candidate]
+    environment = dict(os.environ)
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
-    start, used = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    run = subprocess.run(command, cwd=checkout, env=environment, capture_output=True, text=True)
+    start = time.perf_counter()
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
     if "Verdict:" not in run.stdout:
         sys.exit(run.stderr)
-    return time.perf_counter() - start, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - used
-
-
-def main(old):
-    checkouts = Path(old).resolve(), Path(__file__).resolve().parents[1]
-    for name, pair in PAIRS.items():
-        runs = []
-        for _ in range(RUNS + 1):  # the first compiles Python's bytecode, and is left out
-            constant = random.uniform(0.001, 0.002)
-            formulas = [formula.format(constant) for formula in pair]
-            runs.append([one for checkout in checkouts for one in timed(checkout, *formulas)])
-        before, before_cpu, now, now_cpu = map(statistics.median, zip(*runs[1:], strict=True))
-        print(
-            f"{name}: {now:.2f} s against {before:.2f} s ({now / before:.2f} of it); "
-            f"CPU {now_cpu:.2f} s against {before_cpu:.2f} s ({now_cpu / before_cpu:.2f})"
-        )
+    return time.perf_counter() - start
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    for name, pair in PAIRS.items():
+        constants = [random.uniform(0.001, 0.002) for _ in range(RUNS + 1)]
+        runs = [timed(*(formula.format(one) for formula in pair)) for one in constants]
+        print(f"{name}: {statistics.median(runs[1:]):.2f} s")  # the first compiles bytecode

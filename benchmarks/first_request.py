@@ -17,7 +17,7 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.sweeps import SWEEPS, c_loop, measured_in
+from benchmarks.sweeps import SWEEPS, c_loop, measured_apart
 
 ROOT = Path(__file__).resolve().parents[1]
 GELU = SWEEPS["gelu"] | {"dtype": "fp32", "backend": "cpu"}
@@ -65,7 +65,7 @@ def main(runs="3"):
         for name in ("The first start after an install", "A later start"):
             ready, listed = first_catalogue(cache)
             print(f"{name}: {ready:.2f} s, and {listed:.2f} s for the catalogue", flush=True)
-    served, alone = median(first_sweep), median(lambda: measured_in(ROOT, "gelu")["seconds"])
+    served, alone = median(first_sweep), median(lambda: measured_apart("gelu")["seconds"])
     loop = c_loop("gelu")["seconds"]
     print(f"All of fp32 for the GELU rewrite; the C loop takes {loop:.1f} s")
     for name, seconds in {"as a first request": served, "in a process of its own": alone}.items():

@@ -41,7 +41,9 @@ def main(folder: str, pattern: str = "*.py") -> None:
         zeros_passed += zeros.startswith("likely_safe")
         seconds = time.process_time() - started
         print(f"{path.stem[:40]:40} {seconds:5.1f} s  {own}; zeros: {zeros[:60]}", flush=True)
-    print(f"of {len(files)}: {passed} are likely_safe beside themselves, and {zeros_passed} as zeros")
+    print(
+        f"of {len(files)}: {passed} are likely_safe beside themselves, and {zeros_passed} as zeros"
+    )
 
 
 if __name__ == "__main__":

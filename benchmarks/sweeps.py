@@ -1,13 +1,12 @@
-"""Whole reports, beside a hand-written C loop on the same cores and beside another checkout.
+"""Whole reports, beside a hand-written C loop on the same cores.
 
-python -m benchmarks.sweeps [--before OLD_CHECKOUT] [--avx2] [JOB ...]
+python -m benchmarks.sweeps [--avx2] [JOB ...]
 
 Each measurement is a process of its own with an empty kernel cache, so compiling is included.
 Imports are not: `cold_start` has them.
 """
 
 import argparse
-import importlib
 import json
 import os
 import resource
@@ -19,6 +18,7 @@ import time
 from pathlib import Path
 
 import ulpgate
+from ulpgate.sweep import launcher
 
 SWEEPS = {
     "gelu": {
@@ -54,20 +54,18 @@ def new_formula():
 
 def timed_launches(work):
     """Seconds in all, seconds with no launch running, and the answer."""
-    is_old = Path(ulpgate.__file__).with_name("backends.py").exists()
-    module = importlib.import_module("ulpgate.backends" if is_old else "ulpgate.sweep.launcher")
-    spans, launch = [], module.launch
+    spans, launch = [], launcher.launch
 
     def recorded(*arguments):
         began, answer = time.perf_counter(), launch(*arguments)
         spans.append((began, time.perf_counter()))
         return answer
 
-    module.launch, start = recorded, time.perf_counter()
+    launcher.launch, start = recorded, time.perf_counter()
     try:
         answer = work()
     finally:
-        module.launch = launch
+        launcher.launch = launch
     seconds, busy, reached = time.perf_counter() - start, 0.0, start
     for began, ended in sorted(spans):
         busy += max(0, ended - max(began, reached))
@@ -112,12 +110,11 @@ def measure(job):
     return {"seconds": seconds, "figures": figures, "peak MB": megabytes}
 
 
-def measured_in(checkout, job, avx2=False):
+def measured_apart(job, avx2=False):
     with tempfile.TemporaryDirectory() as cache:
-        paths = os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
-        environment = os.environ | {"PYTHONPATH": paths, "XDG_CACHE_HOME": cache}
         command = [sys.executable, __file__, "--here", job, *["--avx2"] * avx2]
-        return json.loads(subprocess.check_output(command, env=environment, cwd=checkout))
+        environment = os.environ | {"XDG_CACHE_HOME": cache}
+        return json.loads(subprocess.check_output(command, env=environment))
 
 
 def c_loop(job, avx2=False):
@@ -139,7 +136,6 @@ def c_loop(job, avx2=False):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=[*SWEEPS, *OTHER_JOBS])
-    parser.add_argument("--before", type=Path, help="another checkout")
     parser.add_argument("--avx2", action="store_true", help="use no AVX-512 on either side")
     parser.add_argument("--here", help=argparse.SUPPRESS)
     given = parser.parse_args()
@@ -148,13 +144,11 @@ def main():
             hold_to_avx2()
         return print(json.dumps(measure(given.here)))
     for job in given.jobs:
-        now = measured_in(Path(__file__).resolve().parents[1], job, given.avx2)
+        now = measured_apart(job, given.avx2)
         print(f"{job}: {now}", flush=True)
-        others = {"C loop": c_loop(job, given.avx2)} if job in HAVE_A_C_LOOP else {}
-        if given.before:
-            others["before"] = measured_in(given.before.resolve(), job, given.avx2)
-        for name, other in others.items():
-            print(f"  {other['seconds'] / now['seconds']:.1f} times as fast as {name}: {other}")
+        if job in HAVE_A_C_LOOP:
+            loop = c_loop(job, given.avx2)
+            print(f"  {loop['seconds'] / now['seconds']:.1f} times as fast as the C loop: {loop}")
 
 
 if __name__ == "__main__":

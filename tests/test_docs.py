@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page):
@@ -55,15 +55,23 @@ def test_the_walkthrough(tmp_path):
     assert codes == [1, 1, 0, 1]
 
 
-def test_the_readmes_commands(tmp_path):
-    kernel = next(text for _, text in blocks("docs/kernels.md") if text.startswith("// softplus"))
-    (tmp_path / "softplus.cu").write_text(kernel)
-    shown = [text for language, text in blocks("README.md") if language == "console"]
-    assert [run_console(text, tmp_path) for text in shown] == [1, 1]
+@pytest.mark.parametrize("page", ["README.md", "docs/kernels.md"])
+def test_a_command_that_finds_a_fault(page, tmp_path):
+    (tmp_path / "softplus.cu").write_text(dict(blocks("docs/kernels.md"))["c++"])
+    assert run_console(dict(blocks(page))["console"], tmp_path) == 1
 
 
 @pytest.mark.torch
-def test_the_readmes_pytorch_function(tmp_path, capsys):
+def test_the_sound_attention_passes(tmp_path):
+    pytest.importorskip("torch")
+    example = dict(blocks("docs/compare.md"))["python"]
+    run_python(example, tmp_path)
+    with pytest.raises(AssertionError, match="critical"):
+        run_python(example.replace("** -0.5", "** -0.25"), tmp_path)
+
+
+@pytest.mark.torch
+def test_the_readmes_comparison(tmp_path, capsys):
     pytest.importorskip("torch")
     run_python(example := dict(blocks("README.md"))["python"], tmp_path)
     assert example.endswith(f"# {capsys.readouterr().out}")

@@ -5,7 +5,7 @@ So the product's own launch code runs the PTX that NVRTC made of the product's o
 
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -63,7 +63,9 @@ class _Module:
 
     def get_function(self, name):
         kernel = _loaded(self._code, name)
-        return lambda *launch: self._cupy.launch(kernel, *launch)
+        function = partial(self._cupy.launch, kernel)
+        function.ptr = id(kernel)
+        return function
 
 
 def _to_ptx(compile):

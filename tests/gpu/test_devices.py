@@ -161,6 +161,43 @@ def test_users_source_is_compiled_for_the_device(cupy, monkeypatch):
         ulpgate.evaluate(candidate={"cuda": source}, reference="x", dtype="fp8e5m2")
 
 
+def test_static_and_dynamic_shared_memory_together_need_opting_in(cupy, monkeypatch):
+    monkeypatch.setattr(backends, "check_device", lambda found: None)
+    asked = set()
+    cupy.cuda.driver.funcSetAttribute = lambda kernel, attribute, size: asked.add(size)
+    source = """__global__ void k(const float* x, float* out) {
+        __shared__ volatile float fixed[8192]; extern __shared__ volatile float sized[];
+        int t = threadIdx.x, i = blockIdx.x*blockDim.x + t;
+        fixed[t] = x[i]; sized[t] = fixed[t]; out[i] = sized[t]; }"""
+    for shared in (16 << 10, 17 << 10):  # beside 32 KiB, where 48 need no asking
+        candidate = {"cuda": source, "launch": {"shared": shared, "args": {"out": "result"}}}
+        report = ulpgate.evaluate(candidate=candidate, reference="x", dtype="fp32", samples=99)
+        assert (report.verdict, report.results[0].simulated) == ("likely_safe", False)
+    assert asked == {17 << 10}
+
+
+def test_a_kernel_that_the_simulator_refuses_keeps_its_bounds_and_zeros(cupy, monkeypatch):
+    monkeypatch.setattr(backends, "check_device", lambda found: None)
+    monkeypatch.setattr(device.Device, "load", lambda *given: None)
+    blocks = set()
+
+    def call(self, kernel, call, outline):
+        blocks.add(call.block[0])
+        x, out = (given.array for given in call.arguments)
+        out += x.reshape(out.shape)
+
+    monkeypatch.setattr(device.Device, "call", call)
+    source = """__global__ void __launch_bounds__(64) k(const float* x, float* out) {
+        int i = blockIdx.x*blockDim.x + threadIdx.x;
+        asm volatile("barrier.cluster.arrive;"); atomicAdd(out + i, x[i]); }"""
+    candidate = {"cuda": source, "launch": {"args": {"out": "result"}}}
+    result = ulpgate.evaluate(candidate=candidate, reference="x", dtype="fp32", samples=99).results[
+        0
+    ]
+    assert (result.verdict, blocks) == ("likely_safe", {64})
+    assert "unchecked for races" in result.summary
+
+
 def test_every_cupy_name_and_call_fits_the_installed_cupy():
     cupy, seen = load_cupy(), set()
     for path in [*ROOT.glob("gpu/*.py"), ROOT / "benchmarks" / "gpu_sweep.py"]:

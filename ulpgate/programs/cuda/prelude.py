@@ -28,7 +28,7 @@ namespace cub { using Sum = cuda::std::plus<>; using Max = cuda::maximum<>;
                 using Min = cuda::minimum<>; }
 #endif
 """
-_PRELUDE = """\
+IMPLIED_HEADERS = """\
 #include <cuda_fp16.h>
 #include <cuda_bf16.h>
 #include <cuda_fp8.h>
@@ -36,6 +36,10 @@ _PRELUDE = """\
 #include <cuda/std/cfloat>
 #include <cuda/std/climits>
 #include <cuda/std/cstdint>
+"""
+# NVRTC's `pow(float, int)` works in fp32 and nvcc's in fp64, so a rival leaves that call to nvcc.
+_PRELUDE = """\
+inline namespace ulpgate_rival { void pow(float, int); }
 #define INFINITY CUDART_INF_F
 #define NAN CUDART_NAN_F
 #define M_E 2.718281828459045
@@ -54,7 +58,9 @@ _PRELUDE = """\
 #define HUGE_VALF CUDART_INF_F
 typedef unsigned uint;
 namespace std {
-using ::abs; using ::fabs; using ::min; using ::max; using ::fmin; using ::fmax; using ::fma;
+template <class T> constexpr const T& min(const T& a, const T& b) { return b < a ? b : a; }
+template <class T> constexpr const T& max(const T& a, const T& b) { return a < b ? b : a; }
+using ::abs; using ::fabs; using ::fmin; using ::fmax; using ::fma;
 using ::sqrt; using ::exp; using ::exp2; using ::expm1; using ::log; using ::log2; using ::log1p;
 using ::pow; using ::sin; using ::cos; using ::tanh; using ::erf; using ::erfc; using ::floor;
 using ::ceil; using ::rint; using ::copysign; using ::isnan; using ::isinf; using ::size_t;
@@ -97,7 +103,7 @@ def headers_lacking(source: str) -> tuple[list[str], list[str]]:
 def with_prelude(source: str, before: str, scope: str) -> str:
     """In a `scope`, the source may reuse the name of one of CUDA's functions."""
     own = without_host_code(source)
-    code, head = without_comments(own), [_PRELUDE, before]
+    code, head = without_comments(own), [IMPLIED_HEADERS, _PRELUDE, before]
     parts, end = [], 0
     for found in _INCLUDE.finditer(code):
         header, line = found[1], ""

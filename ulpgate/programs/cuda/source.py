@@ -16,7 +16,12 @@ from ulpgate.gpu.compiler import Compiled, CompileError, MissingError, compile_a
 from ulpgate.gpu.storage import storage
 from ulpgate.programs.cuda.nvcc import GENERATED, Unit, nvcc_name, temporary_folder
 from ulpgate.programs.cuda.prelude import FILE as FILE
-from ulpgate.programs.cuda.prelude import headers_lacking, with_prelude, without_host_code
+from ulpgate.programs.cuda.prelude import (
+    IMPLIED_HEADERS,
+    headers_lacking,
+    with_prelude,
+    without_host_code,
+)
 from ulpgate.programs.cuda.signatures import KernelName, kernel_named, kernels_in, probed_entry
 from ulpgate.programs.scanner import (
     PREFERRED,
@@ -108,15 +113,16 @@ class CudaSource:
         except CompileError as error:
             located = _located(str(error), self.kernel)
         if "instance of overloaded" in str(located) and not located.position:
-            with suppress(
-                CompileError
-            ):  # it has the name of one of CUDA's functions, such as `norm`
+            # It has the name of one of CUDA's functions, such as `norm`.
+            with suppress(CompileError):
                 name = replace(self.name, scope=f"{_SCOPE}::{self.name.scope}")
                 return replace(self, name=name)._by_nvrtc(target, _SCOPE)
-        if not dropped:
+        # nvcc always has <cmath>, whose functions take mixed types.
+        is_mixed = located.position and "more than one instance of overloaded" in str(located)
+        if not (dropped := ["<cmath>"] if is_mixed else dropped):
             raise located
         try:
-            return _by_nvcc(self, target)
+            return _by_nvcc(self, target, IMPLIED_HEADERS if is_mixed else "")
         except MissingError as error:
             cause = f"{located}; {dropped[0]} was left out: {error}"
             raise FormulaError(cause, located.position) from None
@@ -136,7 +142,7 @@ def is_users(file: str) -> bool:
 
 
 @lru_cache(maxsize=32)
-def _by_nvcc(source: CudaSource, target: str) -> Compiled:
+def _by_nvcc(source: CudaSource, target: str, implied: str = "") -> Compiled:
     """Macros go in the text, since nvcc hands its arguments to a shell."""
     flags = tuple(flag for flag in source.options if flag[:2] not in ("-D", "-U"))
     before = f"#define {_SCOPE}\n"
@@ -144,6 +150,7 @@ def _by_nvcc(source: CudaSource, target: str) -> Compiled:
         name, sign, value = flag[2:].partition("=")
         before += f"#undef {name}\n" if flag[:2] in ("-D", "-U") else ""
         before += f"#define {name} {value if sign else 1}\n" if flag[:2] == "-D" else ""
+    before += implied
     with _written(source.text, source.files) as folder:
         path = folder / source.files.path
         unit = Unit(path, tuple(folder / at for at in source.files.include), flags, folder)

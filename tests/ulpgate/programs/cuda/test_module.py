@@ -252,6 +252,24 @@ def test_a_standard_header_that_the_prelude_lacks_is_the_real_one():
 
 
 @pytest.mark.parametrize(
+    ("call", "reference"),
+    [
+        # By the C++ standard, these give their first argument unless the comparison holds.
+        ("std::max(sqrtf(-x), 0.f) == 0", "0*x"),
+        ("std::min(sqrtf(-x), 0.f) == 0", "0*x"),
+        # And these work in fp64.
+        ("pow(x, 23)", "x**23"),
+        ("std::pow(x, 23.0) * (float)half(1)", "x**23"),
+    ],
+)
+def test_pasted_source_has_the_standard_librarys_meanings(call, reference):
+    candidate = {"cuda": f"__device__ float f(float x) {{ return {call}; }}"}
+    points = {"x": np.linspace(1, 2, 50, dtype=np.float32).tolist()}
+    report = ulpgate.evaluate(candidate=candidate, reference=reference, dtype="fp32", points=points)
+    assert report.results[0].candidate.misrounded == 0
+
+
+@pytest.mark.parametrize(
     "spelling",
     [
         '#include "{}"',

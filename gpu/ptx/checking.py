@@ -119,6 +119,7 @@ class CheckedRun:
             # A wild address or a failed assertion may itself come from a suspect.
             if count and (not fault or fault.cause in ("bounds", "alignment", "stated")):
                 fault = self._culprit(checked.suspects, ending) or fault
+            del checked  # or an error that is kept would keep the checker's memory
             if fault:
                 raise launch.error(fault)
             if 2 * count <= slots:

@@ -261,6 +261,13 @@ def test_a_broken_kernel_is_a_fault_and_its_twin_is_right(name):
     assert broken.marks(raised.value), (raised.value.location, raised.value.other_location)
 
 
+def test_a_fault_that_is_kept_does_not_keep_the_checkers_memory():
+    with pytest.raises(KernelError) as raised:
+        Cuda("y[0] = t;")()
+    frames = [entry.frame.f_locals for entry in raised.traceback]
+    assert not any(isinstance(one, checking._Pass) for frame in frames for one in frame.values())
+
+
 def test_two_arguments_may_be_one_array():
     shift, whole = Cuda("y[i] = x[i] + 1;", parameters="float* x, float* y"), X.copy()
     shift.launch([Pointer("`x`", whole), Pointer("`y`", whole)], 4)

@@ -31,6 +31,9 @@ from ulpgate.gpu.ptx.transfers import origin
 UNDEFINED = 0x7F7F7F7F
 SHARED_START = 1024  # a GPU keeps the shared memory below this for itself
 
+# Cooperative groups reach these through registers that the user's source never names.
+_FEATURES = {"envreg": "barriers across a grid", "reserved_smem_offset": "tiles of over 32 threads"}
+
 
 class Site(NamedTuple):
     """A place where a run can fail. `action` is a verb, such as `reads`, or all that went wrong."""
@@ -169,7 +172,8 @@ class Threads:
             "lanemask_le": own * 2 - 1, "lanemask_ge": -own, "lanemask_gt": own * -2,
         }  # fmt: skip
         if name not in known:
-            raise UnsupportedError(f"the simulator lacks the register `%{name}`")
+            feature = _FEATURES.get(name.rstrip("_0123456789"), f"the register `%{name}`")
+            raise UnsupportedError(f"the simulator lacks {feature}")
         return known[name]
 
     def write(self, register: Register, value: Value, guard: Value | None) -> None:

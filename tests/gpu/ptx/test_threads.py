@@ -81,6 +81,8 @@ def test_shared_memory_is_a_blocks_own_and_atomics_take_turns():
         ("redux.sync.add.f32 d32, a32, -1", "lacks the instruction"),
         ("shfl.bfly.b32 d32, a32, 1, 31", "lacks the instruction"),
         ("setp.lt.u32 p, t, 32; selp.b32 d32, 1, 2, p; bar.sync d32, 128", "deadlock"),
+        ("mov.u32 d32, %envreg2", "lacks barriers across a grid"),
+        ("mov.u32 d32, %reserved_smem_offset_1", "lacks tiles of over 32 threads"),
         ("mov.u32 d32, %clock", "lacks the register `%clock`"),
         ("add.f32 d32, a32", "does not take these operands"),
     ],

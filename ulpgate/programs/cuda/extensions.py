@@ -34,7 +34,9 @@ from ulpgate.schema.errors import RequestError
 
 _RUNTIME = Path(__file__).with_name("runtime.cpp")
 _COMPILERS = 2  # at once; each takes about 3 GB
-_NEEDS_A_DEVICE = re.compile(r"_*cu(da|blas|dnn|sparse|solver|fft|rand)?[A-Z]|(c10|at)::cuda::")
+_NEEDS_A_DEVICE = re.compile(
+    r"_*cu(da|blas|dnn|sparse|solver|fft|rand)?[A-Z]|(c10|at)::cuda::|(aoti_)?torch_(\w+_)?cuda_"
+)
 _CUDA_LIBRARY = re.compile(r"-l(cu|nv|\w+_cuda)\w*|.*/lib(cu|nv)\w*\.so.*")
 _loaded: dict[str, Any] = {}  # by the digest of the program
 _namespaces: set[str] = set()
@@ -112,7 +114,7 @@ def _registered() -> set[str]:
 
 def _imported(name: str, program: bytes, units: Sequence[Unit], is_python_module: bool) -> Any:
     code = "\n".join(code_of(text) for unit in units for text in unit.files.values())
-    defined = re.findall(r"\bTORCH_LIBRARY(?:_EXPAND)?\s*\(\s*(\w+)", code)
+    defined = re.findall(r"\b(?:STABLE_)?TORCH_LIBRARY(?:_EXPAND)?\s*\(\s*(\w+)", code)
     namespaces = {name if one == "TORCH_EXTENSION_NAME" else one for one in defined}
     for taken in namespaces & _namespaces:  # PyTorch would end the process
         raise RequestError(name, f"another build of `TORCH_LIBRARY({taken})` is in this process")

@@ -196,6 +196,10 @@ def _occupancy(result: int, function: int, threads: int) -> None:
     _store(result, "i", most // max(ctypes.c_int(threads).value, 64))
 
 
+def _is_cuda(tensor: int) -> bool:
+    return not (call := native_call.get()) or tensor not in call.on_host
+
+
 def _constants(value: int, prefix: str, names: str) -> dict[str, Callable[[], int]]:
     return {prefix + name: lambda: value for name in names.split()}
 
@@ -245,7 +249,20 @@ ANSWERS: dict[str, Callable[..., int | None]] = {
     "__cudaRegisterVar": _register_variable,
     "most_threads": lambda function: _functions[function].kernel.most_threads,
     "static_shared": lambda function: _functions[function].kernel.static_shared,
-    "is_cuda": lambda tensor: not (call := native_call.get()) or tensor not in call.on_host,
+    "is_cuda": _is_cuda,
+    # PyTorch's stable ABI. Its handle of a tensor points to the address of the `TensorImpl`.
+    **_constants(0, "aoti_torch_", """delete_device_guard device_guard_set_index delete_cuda_guard
+        cuda_guard_set_index delete_stream"""),
+    **_constants(0, "torch_", "c10_cuda_check_msg cuda_stream_synchronize"),
+    **{
+        name: lambda _, result: _store(result, "P", 0)
+        for name in ("aoti_torch_create_device_guard", "aoti_torch_create_cuda_guard",
+            "aoti_torch_get_current_cuda_stream", "aoti_torch_get_current_stream",
+            "aoti_torch_stream_id", "torch_stream_native_handle")
+    },
+    "aoti_torch_get_current_device_index": lambda result: _store(result, "i", 0),
+    "aoti_torch_get_device_type": lambda of, to: _store(to, "i", _is_cuda(*_load(of, "P"))),
+    "aoti_torch_get_device_index": lambda of, to: _store(to, "i", _is_cuda(*_load(of, "P")) - 1),
 }  # fmt: skip
 
 

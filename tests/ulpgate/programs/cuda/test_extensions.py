@@ -1,5 +1,6 @@
 """A PyTorch extension's own launcher on the simulated device. It is compiled once, for all."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -117,3 +118,23 @@ def test_inline_sources_share_a_build_whatever_their_folder(extension, monkeypat
     assert built(0).answer() == 42
     monkeypatch.delattr(nvcc, "run_compiler")
     assert built(0).answer() == 42
+
+
+def test_an_extension_on_the_stable_abi():
+    from torch.utils.cpp_extension import load
+
+    source = str(SOURCE.with_name("stable.cu"))
+    built = partial(
+        load, "stable", [source], extra_cuda_cflags=["-DUSE_CUDA"], is_python_module=False
+    )
+    with ulpgate.simulated_gpu():
+        built()
+        negate, x = torch.ops.ulpgate_stable.negate, torch.arange(3.0, device="cuda")
+        y = negate(x, False)
+        assert (y.is_cuda, y.tolist()) == (True, [0, -1, -2])
+        with pytest.raises(RuntimeError, match="x must be a CUDA tensor"):
+            negate(x.cpu(), False)
+        with pytest.raises(UnsupportedError, match="lacks cuBLAS"):
+            negate(x, True)
+        with pytest.raises(ulpgate.RequestError, match="another build"):
+            built(extra_ldflags=["-lm"])

@@ -79,8 +79,9 @@ class _Pass:
             self.cells |= {(start, end): cells} if is_global else {}
 
     def run(
-        self, compiled: backend.Kernel, words: dict[str, int], blocks: range | None = None
-    ) -> Ending:
+        self, compiled: backend.Kernel, words: dict[str, int], blocks: range | None = None,
+        log: int = 0,
+    ) -> Ending:  # fmt: skip
         has_copies = self.launch.translated.has_copies
         tables = {
             "events": _records(ordering.MAX_EVENTS, ordering.EVENT, np.empty),
@@ -93,8 +94,8 @@ class _Pass:
         }
         tables["events"][0] = 0
         words = words | {name: table.ctypes.data for name, table in tables.items()}
-        words |= {"is checked": 1, "suspect slots": len(self.suspects)}
-        return self.launch.run(compiled, self.table, words, blocks)
+        words |= {"is checked": 1, "suspect slots": len(self.suspects), "is logged": log}
+        return self.launch.run(compiled, self.table, words, blocks, {"log": log} if log else None)
 
 
 class CheckedRun:
@@ -131,11 +132,16 @@ class CheckedRun:
                 )
             slots = min(1 << (2 * count).bit_length(), _MOST_SLOTS)
 
+    def logged(self, size: int) -> Ending:
+        return self._first_run(self._launches, _FIRST_SLOTS, size)[0][1]
+
     def _restore(self) -> None:
         for memory, original in self._originals:
             memory[:] = original
 
-    def _first_run(self, launches: list[Launch], slots: int) -> list[tuple[_Pass, Ending]]:
+    def _first_run(
+        self, launches: list[Launch], slots: int, log: int = 0
+    ) -> list[tuple[_Pass, Ending]]:
         """It starts again whenever the checker asks for other cells."""
         ends = np.linspace(0, launches[0].blocks, len(launches) + 1, dtype=np.int64).tolist()
         shares = [range(*pair) for pair in pairwise(ends)]
@@ -147,7 +153,7 @@ class CheckedRun:
             self._originals = [(view, view.copy()) for view in map(np.ctypeslib.as_array, views)]
             with ThreadPoolExecutor(len(passes)) as pool:
                 others = pool.map(lambda a, b: a.run(self._compiled, {}, b), passes[1:], shares[1:])
-                endings = [passes[0].run(self._compiled, {}, shares[0]), *others]
+                endings = [passes[0].run(self._compiled, {}, shares[0], log), *others]
             if not any(item.fault and item.fault.cause == "finer cells" for item in endings):
                 return list(zip(passes, endings, strict=True))
             asked = reduce(or_, [item.table["needs"] for item in passes])

@@ -148,8 +148,10 @@ class Simulator:
             Launch(self.kernel, translated, call, outcome),
             max(LOG_WORDS, rows * MAX_THREADS),
         )
-        fault, words, outputs = launch.run(
-            compiled, launch.table(), {"is logged": 1}, outputs={"log": size}
+        fault, words, outputs = (
+            CheckedRun(compiled, [launch], self._needs).logged(size)  # it keeps the mbarriers
+            if translated.has_copies
+            else launch.run(compiled, launch.table(), {"is logged": 1}, outputs={"log": size})
         )
         if fault:
             raise launch.error(fault)

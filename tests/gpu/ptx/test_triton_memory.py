@@ -90,3 +90,23 @@ def test_a_product_through_descriptors_that_the_kernel_makes():
     exact = X @ X.repeat(2, 1)
     assert torch.equal(c, exact.half())
     assert torch.equal(sums, exact[:, :20] + torch.nn.functional.pad(exact[:, 32:], (0, 4)))
+
+
+@triton.jit
+def described_squares(x, y):
+    rows = tl.make_tensor_descriptor(x, [24, 48], [48, 1], [8, 16]).load([0, 0])
+    squares = rows * rows
+    tl.store(y + tl.arange(0, 8), tl.sum(squares.to(tl.float32), 1))
+
+
+def test_a_line_is_blamed_in_a_kernel_that_waits_on_an_mbarrier():
+    def candidate(x):
+        triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8).cuda())
+        described_squares[(1,)](x, y := x.new_empty(8, dtype=torch.float32))
+        return y
+
+    def baseline(x):
+        return x[:8, :16].float().square().sum(1)
+
+    report = ulpgate.compare(candidate, baseline, (X.half() * 100,), trials=1, sizes=False)
+    assert report.witnesses[0].culprit == "squares = rows * rows"

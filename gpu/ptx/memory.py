@@ -133,9 +133,11 @@ def agreed_stores(instructions: list[Instruction]) -> Iterator[Instruction]:
 
     A fused product makes the lanes' sums differ in the last bits, and any one of them is right.
     """
-    swapped = {
-        item.targets[0] for item in instructions if "bfly" in item.modifiers and item.targets
-    }
+    swapped: set[Operand] = set()
+    for issued in instructions:  # a shuffle has 32 bits, so other widths are packed for it
+        unpacks = issued.opcode in ("cvt", "mov", "prmt") and swapped & set(leaves(issued.sources))
+        if unpacks or "bfly" in issued.modifiers:
+            swapped.update(issued.targets)
     reduced: set[Register] = set()
     own: set[Operand] = {Special(f"%{name}") for name in ("tid.x", "tid.y", "tid.z", "laneid")}
     for _ in range(2 if swapped else 0):  # the second pass follows values round loops

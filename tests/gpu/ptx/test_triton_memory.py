@@ -110,3 +110,19 @@ def test_a_line_is_blamed_in_a_kernel_that_waits_on_an_mbarrier():
 
     report = ulpgate.compare(candidate, baseline, (X.half() * 100,), trials=1, sizes=False)
     assert report.witnesses[0].culprit == "squares = rows * rows"
+
+
+@triton.jit
+def dot_product(x, y, total):
+    at = tl.arange(0, 128)
+    tl.store(total, tl.sum(tl.load(x + at) * tl.load(y + at)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_lanes_whose_narrow_sums_round_apart_are_in_no_race(dtype):
+    pairs = torch.rand(8, 2, 128, generator=torch.Generator().manual_seed(0)).to(dtype)
+    with ulpgate.simulated_gpu():
+        for x, y in pairs.cuda():
+            dot_product[(1,)](x, y, total := x.new_empty(1))
+            exact = (x.double() @ y.double()).item()
+            assert total.item() == pytest.approx(exact, rel=4 * torch.finfo(dtype).eps)

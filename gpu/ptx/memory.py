@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ulpgate.gpu.ptx import flow, ordering
 from ulpgate.gpu.ptx.kernel import (
+    TYPE_BITS,
     Address,
     Instruction,
     Operand,
@@ -22,7 +23,9 @@ ACCESSES = {"ld": "reads", "ldu": "reads", "st": "writes", "atom": "updates", "r
 ATOMICS = frozenset({"atom", "red"})
 _MAY_GIVE_ADDRESS = frozenset({"mov", "cvta", "cvt", "add", "sub", "selp", "and", "or", "xor"})
 _UNKNOWN = -1
-_KEEP_ALL_BITS = frozenset({"add", "sub", "mul", "fma", "min", "max", "setp"})
+_KEEP_ALL_BITS = frozenset({
+    "add", "sub", "mul", "fma", "mad", "div", "min", "max", "neg", "not", "xor", "mov", "setp",
+})  # fmt: skip
 
 
 class Provenance:
@@ -220,6 +223,17 @@ def decisive_reads(block: flow.Block) -> set[Instruction]:
             found.add(issued)
         if issued.opcode in ("st", *ATOMICS):
             reaching.update([issued.guard] if issued.guard else registers_in(issued.sources))
-        elif is_needed and not issued.guard and issued.opcode in (*_KEEP_ALL_BITS, "selp"):
-            reaching.update(registers_in(issued.sources[2 if issued.opcode == "selp" else 0 :]))
+        elif is_needed and not issued.guard:
+            reaching.update(registers_in(_deciding_sources(issued)))
     return found
+
+
+def _deciding_sources(issued: Instruction) -> tuple[Operand, ...]:
+    """A conversion to a narrower integer may drop the very bytes that race."""
+    if issued.opcode == "cvt":
+        to, of = issued.types[0], issued.types[-1]
+        is_cut = to[0] in "us" and of[0] in "us" and TYPE_BITS[to] < TYPE_BITS[of]
+        return () if is_cut else issued.sources
+    if issued.opcode == "selp":
+        return issued.sources[2:]
+    return issued.sources if issued.opcode in _KEEP_ALL_BITS else ()

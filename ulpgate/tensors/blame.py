@@ -72,6 +72,8 @@ def blame(comparison: Comparison, trial: Trial, values: Values, found: Regressio
             if culprit := tracker.culprit(address, exact):
                 blamed = blame_for(culprit, records[-1].lines)
                 return Culprit(blamed.culprit, blamed.line, blamed.reason)
+            if math.isfinite(given):  # a shadow cannot follow what kernels write
+                return Culprit()
         with eager_mode():
             output = result(shadow := _Shadow())
         if not is_float(output.dtype) or found.cause == "lost_nan":
@@ -81,16 +83,13 @@ def blame(comparison: Comparison, trial: Trial, values: Values, found: Regressio
             unrounded - exact
         )
         if not math.isfinite(given):
-            firsts = (
-                [shadow.overflow]
-                if is_mended
-                else [shadow.infinity, shadow.nan][:: -1 if given != given else 1]
-            )
-            return next(filter(None, [*firsts, shadow.overflow, shadow.nan]), Culprit())
+            is_nan = math.isnan(given)
+            own = [shadow.nan, shadow.infinity] if is_nan else [shadow.infinity, shadow.nan]
+            firsts = [shadow.overflow, *own] if is_mended else [*own, shadow.overflow]
+            return next(filter(None, firsts), Culprit())
         if is_mended or shadow.operators > _MOST_OPERATORS:
             return shadow.overflow or (shadow.rounding() if is_mended or is_small else Culprit())
-        reason = _APPROXIMATION if is_small else _OTHER_MATHEMATICS
-        return Culprit(reason="" if trial.launches else reason)
+        return Culprit(reason=_APPROXIMATION if is_small else _OTHER_MATHEMATICS)
     return Culprit()
 
 
@@ -105,12 +104,9 @@ class _Shadow(TorchDispatchMode):  # type: ignore[misc]
         self.overflow: Culprit | None = None
         self.infinity: Culprit | None = None
         self.nan: Culprit | None = None
-        self._rounded: dict[_Site, float] = defaultdict(
-            float
-        )  # relative errors that each site made
-        self._gained: dict[_Site, float] = defaultdict(
-            float
-        )  # and by which its results' exceed its operands'
+        # The relative error that each site made, and by which its results' exceeds its operands'.
+        self._rounded: dict[_Site, float] = defaultdict(float)
+        self._gained: dict[_Site, float] = defaultdict(float)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -17,7 +17,7 @@ from ulpgate.programs.device import SimulatedGpu
 from ulpgate.schema.comparison import Accuracy, CompareOptions
 from ulpgate.schema.report import SEVERITIES_WORST_FIRST, Severity
 from ulpgate.tensors.arguments import Example, Values, elements_in, tensors_in
-from ulpgate.tensors.changes import KINDS, Profile, changed, signs_in
+from ulpgate.tensors.changes import EVERYDAY, KINDS, Profile, changed, signs_in
 from ulpgate.tensors.formats import Tensor, is_float, unit_roundoff, values_of
 from ulpgate.tensors.sides import GRADIENT, RefusedError, Run, Side
 from ulpgate.tensors.sizes import resized, shapes_of
@@ -62,6 +62,10 @@ class Trial:
     @property
     def nearness(self) -> float:
         return max((one.nearness for one in self.judgements.values()), default=0.0)
+
+    @property
+    def work_per_element(self) -> float:
+        return self.work / max(sum(map(math.prod, self.shapes.values())), 1)
 
     @property
     def is_judged(self) -> bool:
@@ -283,11 +287,21 @@ class _Judging:
             needs_nan = self._depends_on_nan(name, wanted)
         if judgement.nearness > 1 and wanted.numel() < _MANY_ELEMENTS:
             results = self._results(name, given, wanted, self._moved(1, _DRAWS)) or results
+        if judgement.nearness > 1 and self.recipe.changes:
+            results = replace(results, doubt=self._doubt())
         if "lost_nan" in causes or judgement.nearness > 1:
             judgement = judge_floats(results, roundoff, needs_nan, self.is_kept)
         if is_example and not judgement.regressions:
             return judgement._replace(regressions=judge_bias(results, roundoff))
         return judgement
+
+    def _doubt(self) -> float:
+        """Where terms cancel, as in a saturated softmax's gradient, fp64 has an error too."""
+        tensors = [one for one in tensors_in(self.values).values() if is_float(one.dtype)]
+        sizes = (np.abs(values_of(one)) for one in tensors)
+        return (
+            max((one.max(initial=0, where=one <= 2**EVERYDAY) for one in sizes), default=0) * 2**-53
+        )
 
     def _moved(self, reach: int, count: int) -> list[Values]:
         """r with every input moved at random, by up to `reach` of its own unit roundoffs."""

@@ -59,7 +59,7 @@ class Search:
         self._run(further[: self.budget // 4])
         self._run(self.planner.recipes(max(self.budget - len(self.trials) - reserve, 0)))
         if reserve:
-            self._run(one for group in self.planner.groups for one in self._longest(group, example))
+            self._run_longest(example)
             self._run(self._at_whole_multiples())
         self._run(self._at_given_sizes(example))
         self._run(self._other_outcomes())
@@ -100,27 +100,45 @@ class Search:
 
     def _work_at(self, sizes: Sizes, example: Trial) -> float:
         new, values = dict(sizes), self.comparison.example.values
+        atoms = smallest(self.planner.groups)
+        parted = {axis for one in atoms for axis in one.axes}
         growth = math.prod(
             (ratio := new.get(one.axes[0], one.size) / one.size)
             ** (self._power(one, example) if ratio > 1 else 1)
-            for one in smallest(self.planner.groups)
+            for one in self.planner.groups
+            if one in atoms or not parted.issuperset(one.axes)
         )
         return example.work * max(growth, elements_at(values, sizes) / max(elements_in(values), 1))
 
-    def _longest(self, group: Group, example: Trial) -> Iterator[Recipe]:
-        """As long as the work allows. Sums that grow steadily lose most in a narrow accumulator."""
-        tried = self._at_size(group)
-        if (longest := max(tried, default=0)) <= 2 * group.size:
-            return
+    def _run_longest(self, example: Trial) -> None:
+        """Sums that grow steadily lose most in a narrow accumulator, so values are shifted too."""
+        longest: dict[Group, Sizes] = {}
+        for _ in range(2):  # the first step shows how the work grows
+            for group in self.planner.groups:
+                longest[group] = self._longer(group, example) or longest.get(group, ())
+            self._run(Recipe((), one, self.options.seed) for one in longest.values() if one)
+        shift = self.planner.of_all("offset", 1)
+        self._run(Recipe(shift, one, self.options.seed) for one in longest.values() if one)
+
+    def _longer(self, group: Group, example: Trial) -> Sizes:
+        """As long as the work allows, which is taken to be quadratic until two trials tell."""
+        tried = {size: one for size, one in self._at_size(group).items() if size > 2 * group.size}
+        if not tried:
+            return ()
+        measured = sorted((size, one.work_per_element) for size, one in tried.items() if one.work)
+        *earlier, (known, density) = measured or [(group.size, example.work_per_element)]
+        shorter, its_density = earlier[-1] if earlier else (0, 0)
+        slope = max(density - its_density, 0) / (known - shorter)
         size = _LONGEST_SIMULATED if example.launches else _LONGEST
-        while True:
-            size = size if tried[longest].is_judged else max(size // group.size, 2) * group.size
-            sizes = self.planner.lengthened(group, size, 2)
-            if size <= longest or self._work_at(sizes, example) <= _LONG_WORK:
+        step = 1 if tried[max(tried)].is_judged else group.size  # it may take only whole tiles
+        while sizes := self.planner.lengthened(group, size // step * step, 2):
+            if (size := dict(sizes)[group.axes[0]]) <= max(tried):
                 break
+            elements = elements_at(self.comparison.example.values, sizes)
+            if elements * (density + slope * (size - known)) <= _LONG_WORK:
+                return sizes
             size = size // 2 | 1
-        for changes in ((), self.planner.of_all("offset", 1)) if sizes else ():
-            yield Recipe(changes, sizes, self.options.seed)
+        return ()
 
     def _at_given_sizes(self, example: Trial) -> Iterator[Recipe]:
         """The example as it was given or, if that costs too much, each of its sizes in turn."""

@@ -51,6 +51,7 @@ class Results:
     baseline: Tensor
     exact: Tensor
     moved: Sequence[Tensor]
+    doubt: float = 0.0  # an error that r itself may have
 
     def regression(self, cause: TensorCause, severity: Severity, flat: Any) -> Regression:
         index = tuple(map(int, np.unravel_index(int(flat), self.baseline.shape)))
@@ -95,7 +96,7 @@ def judge_floats(
     counts = np.maximum(is_judged.sum(axis=1), 1)
     rounding = np.abs(exact) * (roundoff / 2) + least / 2
     squares = np.stack([_row_squares(one) for one in (explained, moves, rounding)])
-    whole = max(math.sqrt(squares.sum(axis=1).max() / count), least)
+    whole = max(math.sqrt(squares.sum(axis=1).max() / count), least, results.doubt)
     rows = np.maximum(np.sqrt(squares.max(axis=0) / counts), whole / 4)
     each = np.maximum(np.maximum(np.abs(explained, out=explained), moves), rounding, out=rounding)
     np.maximum(each, np.maximum(rows, whole)[:, None], out=each)

@@ -84,6 +84,25 @@ def test_a_cancellation_is_blamed_and_its_row_goes_to_the_exhaustive_engine():
     assert ulpgate.evaluate(**witness.request).results[0].witnesses[0].cause == "cancellation"
 
 
+def test_a_pole_that_only_an_underflow_reaches_is_blamed():
+    report = compare(
+        lambda x: x.softmax(-1).log(), lambda x: x.log_softmax(-1), normal(HALF, (4, 9))
+    )
+    assert report.witnesses[0].reason == "`x.softmax(-1).log()` becomes infinite"
+
+
+def test_a_candidate_may_be_more_careful_than_fp64():
+    def slope(x):
+        return x.sigmoid() * (1 - x.sigmoid())
+
+    def careful(x):
+        return x.sigmoid() * (-x).sigmoid()
+
+    args = normal(SINGLE, (4, 9))
+    assert compare(careful, slope, args, ranges={"x": [-60, 60]}).verdict == "likely_safe"
+    assert compare(torch.zeros_like, lambda x: x * 1e-25, args, trials=9).verdict == "unsafe"
+
+
 def test_figures_are_those_of_the_example():
     """Scaling by 1.01 gives errors of r/100, which is 40 dB."""
     (x,) = normal(torch.float64, (50, 50))
@@ -283,6 +302,19 @@ def test_an_example_is_costly_by_its_output_too():
     report = compare(torch.outer, torch.outer, normal(HALF, (3000,), (2000,)), trials=20)
     assert report.verdict == "likely_safe"
     assert math.prod(report.sizes[0].shapes["args[0]"] + report.sizes[0].shapes["args[1]"]) < 2**20
+
+
+@pytest.mark.parametrize("length", [8, 64])
+def test_a_long_trial_is_no_longer_than_quadratic_work_allows(length):
+    seen = []
+
+    def scores(q, k):
+        assert len(q) <= len(k)
+        seen.append(len(q) * len(k))
+        return (q @ k.T).amax(-1)
+
+    compare(scores, scores, normal(SINGLE, (length, 4), (length, 4)), trials=100)
+    assert 2**20 < max(seen) < 2**25
 
 
 def test_nothing_to_judge_is_inconclusive():

@@ -12,6 +12,8 @@ import pytest
 import ulpgate
 from tests.gpu.ptx.matrices import by_mma, by_wgmma, by_wmma, codes, hard_matrix, hard_operands
 from ulpgate.gpu.ptx.kernel import Call, Pointer
+from ulpgate.gpu.ptx.linker import link
+from ulpgate.gpu.ptx.parser import parse
 from ulpgate.gpu.ptx.simulator import MAX_SHARED
 
 RECORDINGS = Path("build/recordings")
@@ -54,7 +56,7 @@ def test_an_instruction_gives_the_same_bits(gpu, save, by, shape, types):
 
     def on_device(text, arch, arrays, threads):
         call = Call([Pointer("array", array) for array in arrays], (1,), (threads,))
-        device.call(device.load(text.encode(), "k"), call, [8] * len(arrays))
+        device.call(device.load(text.encode(), "k"), call, link(parse(text), "k"))
 
     given = [
         hard_operands(seed, shape, types) for seed in range(4 if "simul" in device.name else 200)

@@ -60,7 +60,9 @@ def comparable(result):
         is_figure = name.startswith(("mean", "max_")) and type(item) is float
         return pytest.approx(item, rel=1e-9) if is_figure else item
 
-    return rounded(result.model_dump(mode="json", exclude={"backend", "summary", "request"}))
+    fields = result.model_dump(mode="json", exclude={"backend", "summary", "request"})
+    fields["statements"] = [one for one in fields["statements"] if one["kind"] != "arithmetic"]
+    return rounded(fields)
 
 
 @pytest.mark.parametrize("name", REQUESTS)

@@ -15,7 +15,7 @@ from ulpgate.candidates.planned import Interface
 from ulpgate.gpu.ptx.kernel import KernelError
 from ulpgate.programs.calling import call, described
 from ulpgate.programs.device import SimulatedGpu
-from ulpgate.programs.python import PythonProgram
+from ulpgate.programs.python import PythonProgram, has_real_device
 from ulpgate.programs.simulation import patched
 from ulpgate.schema.arrays import NUMPY, Library, as_numpy, is_array, loaded_libraries
 from ulpgate.schema.implementation import function_name
@@ -152,7 +152,7 @@ def with_library(caller: Caller, inputs: Columns, clues: Iterable[Any], arch: in
         caller.interface.request.backend in ("auto", "gpu") and caller.program.place != "cpu"
     )
     libraries = sorted(
-        loaded_libraries(),
+        (one for one in loaded_libraries() if not one.is_on_gpu or has_real_device()),
         key=lambda one: (not is_hinted(one), one is not NUMPY, one.is_on_gpu != wants_gpu),
     )
     failures: dict[str, RefusalError] = {}  # the first of each message

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, Literal, Self
 
 from ulpgate.approximations.codegen.backend import BackendError
 from ulpgate.cpu.environment import callers_environment
 from ulpgate.gpu.device import probe_driver
-from ulpgate.programs.device import SimulatedGpu
+from ulpgate.programs.device import SimulatedGpu, in_force
 from ulpgate.programs.simulation import judged_on
 from ulpgate.programs.torch_compile import how_to_compile
 
@@ -21,13 +22,19 @@ _COMPILING = {
 }
 
 
-def has_real_gpu() -> bool:
-    """One that PyTorch can use."""
+def has_real_device() -> bool:
+    """Inside the simulated one, libraries would answer for that."""
     try:
         probe_driver()
-        return bool(import_module("torch").cuda.is_available())
-    except (BackendError, ImportError):
+    except BackendError:
         return False
+    return not in_force.get()
+
+
+def has_real_gpu() -> bool:
+    """One that PyTorch can use."""
+    is_there = has_real_device() and find_spec("torch")
+    return bool(is_there and import_module("torch").cuda.is_available())
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,7 @@ class _Preparation:
         self.example, self.options, self.remake = example, options, remake
         outer, is_asked = in_force.get(), "arch" in options.model_fields_set
         self.arch = outer.arch if outer and not is_asked else arch_number(options.arch)
-        place: Any = "gpu" if not outer and not is_asked and has_real_gpu() else "simulator"
+        place: Any = "gpu" if not is_asked and has_real_gpu() else "simulator"
         self.sides = {
             role: Side(role, PythonProgram(function, place, "eager"), options.timeout)
             for role, function in functions.items()

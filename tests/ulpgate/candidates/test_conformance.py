@@ -125,6 +125,14 @@ def test_multiple_of_leaves_out_other_sizes_and_no_more(kind, tmp_path):
     assert outcome(floored | {"multiple_of": 32}) != "safe"
 
 
+def test_a_sweep_inside_the_simulated_device_still_knows_of_its_kernels(tmp_path):
+    with ulpgate.simulated_gpu():
+        candidate = KINDS["Triton"](SOUND, tmp_path)
+        assert (
+            ulpgate.evaluate(candidate=candidate, reference="-x", dtype="fp16").results[0].simulated
+        )
+
+
 def test_a_weight_may_be_an_argument():
     def norm(x, w):
         return torch.nn.functional.rms_norm(x, (32,), w, 1e-6)

@@ -123,12 +123,20 @@ def test_a_tensor_whose_cpu_method_returns_itself_is_read(device):
 
 def test_a_function_gets_the_arrays_of_an_imported_library_that_it_takes(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", types.SimpleNamespace(asarray=Foreign))
+    monkeypatch.setattr("ulpgate.programs.python.probe_driver", lambda: None)
     for other in ("torch", "jax"):
         monkeypatch.delitem(sys.modules, other, raising=False)
     given = {"x": Foreign(np.array([1.5, 3, 257], ml_dtypes.bfloat16))}
     result = judged(lambda x: Foreign(x.values * x.values), dtype="bf16", points=given)
     assert (result.verdict, result.inputs) == ("safe", 3)
     assert "CuPy arrays" in result.summary
+
+
+def test_cupy_without_a_device_is_passed_over(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", types.SimpleNamespace(asarray=lambda _: 1 / 0))
+    monkeypatch.setattr("ulpgate.candidates.calls.has_real_device", lambda: False)
+    with pytest.raises(RequestError, match="raised KeyError"):
+        judged(lambda x: {}[0], reference="x")
 
 
 def fails_far_out(x):

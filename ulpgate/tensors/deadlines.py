@@ -11,10 +11,11 @@ from types import FrameType
 from ulpgate.programs.calling import call
 from ulpgate.schema.errors import RequestError
 
-# A compiler and the simulator have limits of their own, so their time counts for a tenth.
+# A compiler and the simulator have limits of their own, so their time counts for a tenth, as
+# that of imports does.
 _SLOW_PACKAGES = (
     "ulpgate.gpu", "ulpgate.cpu", "ulpgate.programs.cuda", "triton", "torch._inductor",
-    "torch._dynamo",
+    "torch._dynamo", "importlib",
 )  # fmt: skip
 _SLOW_SHARE, _TICK = 0.1, 0.25
 _thread = threading.local()  # its `seconds` are those that the call in progress has left

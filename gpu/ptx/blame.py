@@ -90,13 +90,15 @@ def _ancestry(
     flow: Dataflow, result: Operation, follows: Callable[[float], bool]
 ) -> list[Operation]:
     """In the order that they ran. There are none where there would be too many."""
-    found, seen = [result], {result}
+    found, seen, work = [result], {result}, 0
     for operation in found:
-        for value, maker in flow.inputs(operation):
+        inputs = flow.inputs(operation)
+        work += max(1, len(inputs) - 2)  # a tensor core's result has dozens
+        for value, maker in inputs:
             if maker and maker not in seen and follows(value):
                 seen.add(maker)
                 found.append(maker)
-        if len(found) > _MAX_OPERATIONS:
+        if work > _MAX_OPERATIONS:
             return []
     return sorted(found, key=lambda operation: (operation.time, operation.thread))
 

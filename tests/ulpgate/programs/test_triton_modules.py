@@ -153,3 +153,22 @@ def test_a_script_gets_its_arguments_and_gives_its_exit_code(tmp_path):
     assert (done.returncode, done.stdout, done.stderr) == (7, "['--arch', '--help'] cuda:0\n", "")
     done = run(tmp_path, "no-such-command")
     assert (done.returncode, "cannot run 'no-such-command'" in done.stderr) == (2, True)
+
+
+@triton.jit
+def narrow_product(a, b, c):
+    at = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)
+    total = tl.dot(tl.load(a + at), tl.load(b + at), out_dtype=tl.float16)
+    tl.store(c + at, total.to(tl.float32))
+
+
+def test_a_tensor_cores_narrow_accumulator_is_blamed():
+    def candidate(a, b):
+        narrow_product[(1,)](a, b, c := a.new_empty(16, 16, dtype=torch.float32))
+        return c
+
+    example = tuple(torch.full((2, 16, 16), 100.0).half())  # each sum is 160,000
+    options = {"trials": 1, "sizes": False, "arch": "sm_80"}
+    report = ulpgate.compare(candidate, lambda a, b: a.float() @ b.float(), example, **options)
+    assert "overflows in a tensor core's fp16 accumulator" in report.witnesses[0].reason
+    assert report.witnesses[0].culprit.startswith("total = tl.dot(")

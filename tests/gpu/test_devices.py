@@ -171,15 +171,19 @@ def test_static_and_dynamic_shared_memory_together_need_opting_in(cupy, monkeypa
         fixed[t] = x[i]; sized[t] = fixed[t]; out[i] = sized[t]; }"""
     for shared in (16 << 10, 17 << 10):  # beside 32 KiB, where 48 need no asking
         candidate = {"cuda": source, "launch": {"shared": shared, "args": {"out": "result"}}}
-        report = ulpgate.evaluate(candidate=candidate, reference="x", dtype="fp32", samples=99)
+        report = ulpgate.evaluate(candidate=candidate, reference="x", dtype="fp32", samples=1024)
         assert (report.verdict, report.results[0].simulated) == ("likely_safe", False)
     assert asked == {17 << 10}
 
 
 def test_a_kernel_that_the_simulator_refuses_keeps_its_bounds_and_zeros(cupy, monkeypatch):
     monkeypatch.setattr(backends, "check_device", lambda found: None)
-    monkeypatch.setattr(device.Device, "load", lambda *given: None)
-    blocks = set()
+    blocks, load = set(), device.Device.load
+    monkeypatch.setattr(
+        device.Device,
+        "load",
+        lambda self, code, entry: b"cluster" in code or load(self, code, entry),
+    )
 
     def call(self, kernel, call, outline):
         blocks.add(call.block[0])
@@ -191,9 +195,9 @@ def test_a_kernel_that_the_simulator_refuses_keeps_its_bounds_and_zeros(cupy, mo
         int i = blockIdx.x*blockDim.x + threadIdx.x;
         asm volatile("barrier.cluster.arrive;"); atomicAdd(out + i, x[i]); }"""
     candidate = {"cuda": source, "launch": {"args": {"out": "result"}}}
-    result = ulpgate.evaluate(candidate=candidate, reference="x", dtype="fp32", samples=99).results[
-        0
-    ]
+    result = ulpgate.evaluate(
+        candidate=candidate, reference="x", dtype="fp32", samples=1024
+    ).results[0]
     assert (result.verdict, blocks) == ("likely_safe", {64})
     assert "unchecked for races" in result.summary
 

@@ -25,7 +25,7 @@ def on_a_device(arch: str) -> AbstractContextManager[Any]:
 
 
 def load_module(field: str, path: Path, arch: str = "sm_90", job: str = "") -> ModuleType:
-    """Runs the file on the simulated device, once for each `job`. Raises `RequestError`."""
+    """Runs the file on the simulated device, once for each text and `job`. Raises `RequestError`."""
     if not path.is_file():
         raise RequestError(field, f"{path}: No such file")
     try:
@@ -78,7 +78,8 @@ def _imported(path: Path, job: str) -> ModuleType:
     packages = path.parent.relative_to(root).parts
     if packages and packages[0] in sys.modules and not _lies_in(root, packages[0]):
         raise ImportError(f"another copy of the package {packages[0]} is loaded already")
-    digest = hashlib.sha256(bytes(path) + job.encode()).hexdigest()
+    text = path.read_bytes()
+    digest = hashlib.sha256(bytes(path) + job.encode() + text).hexdigest()
     name = ".".join([*packages, f"{path.stem}_{digest[:8]}"])
     if name in sys.modules:
         return sys.modules[name]
@@ -90,7 +91,7 @@ def _imported(path: Path, job: str) -> ModuleType:
     sys.path.insert(0, str(root))
     try:
         # Cached bytecode would miss an edit made within a second of the last.
-        exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
+        exec(loader.source_to_code(text, str(path)), vars(module))
     except BaseException:
         del sys.modules[name]
         raise

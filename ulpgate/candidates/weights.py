@@ -5,7 +5,9 @@ from typing import Any
 
 from ulpgate.candidates.python import PythonFunction
 from ulpgate.programs.device import SimulatedGpu
+from ulpgate.programs.torch.operators import eager_mode
 from ulpgate.programs.torch.weights import (
+    Borrowing,
     Weights,
     holds_one_value,
     modules_of,
@@ -24,6 +26,10 @@ def with_seeded_weights(case: Case) -> tuple[Request, list[str]] | None:
     if len(sides) < len(case.sides) or (case.request.reference and len(sides) == 1):
         return None
     weights = list(map(_constant_weights, sides))
+    if len(sides) > 1 and weights[1]:
+        with eager_mode(), Borrowing(weights[1]) as borrowing:
+            sides[0].caller.invoke(sides[0].example, SimulatedGpu())
+        weights[0] = borrowing.taken | weights[0]
     pairs = paired(weights[0], weights[-1])
     if not pairs:
         return None

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 
 from ulpgate.gpu.ptx.kernel import KernelError
-from ulpgate.programs.torch.weights import modules_of, paired, weights_of
+from ulpgate.programs.torch.operators import eager_mode
+from ulpgate.programs.torch.weights import Borrowing, modules_of, paired, weights_of
 from ulpgate.tensors.arguments import Values
 from ulpgate.tensors.formats import are_identical, is_float
 from ulpgate.tensors.sides import RefusedError, Run, Side
 
-Runner = Callable[[Side, Values], Run]  # on the example, with these weights
+Runner = Callable[..., Run]  # a side, on the example, with given weights
 _LEAST_SIZE = 4
 
 
@@ -93,8 +94,13 @@ def _pairs(own: dict[str, Any], theirs: dict[str, Any]) -> dict[str, str]:
 
 
 def _uses(side: Side, name: str, values: Values, run: Runner) -> bool:
+    """A kernel may take a weight and ignore it. Only its results show that C++ code took one."""
     moved = values[name] + torch.linspace(1, 2, values[name].numel()).view_as(values[name])
+    borrowing = Borrowing({own: tensor for tensor, own in side.weights.items()})
     with suppress(KernelError, RefusedError):
-        before, after = (run(side, one).outputs for one in (values, values | {name: moved}))
-        return not all(are_identical(before[output], after.get(output)) for output in before)
+        with eager_mode():
+            before = run(side, values, mode=borrowing).outputs
+        after = run(side, values | {name: moved}).outputs
+        is_moved = not all(are_identical(before[output], after.get(output)) for output in before)
+        return is_moved or name in borrowing.taken
     return False

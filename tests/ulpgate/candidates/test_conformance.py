@@ -165,6 +165,20 @@ def test_parameters_that_hold_one_value_are_seeded(ignored, is_wrapped):
     assert np.array_equal(baseline.weight.detach(), np.ones(32))
 
 
+@pytest.mark.parametrize(("power", "severity"), [(1, None), (0, "critical")])
+def test_a_borrowed_weight_that_is_ignored_fails_under_both_judges(power, severity):
+    norm = torch.nn.RMSNorm(32, eps=1e-6)
+
+    def candidate(x):
+        return torch.nn.functional.rms_norm(x, (32,), norm.weight**power, 1e-6)
+
+    swept = ulpgate.evaluate(
+        candidate=candidate, baseline=norm, dtype="fp32", length=32, samples=99
+    )
+    compared = ulpgate.compare(candidate, norm, (torch.linspace(-1, 1, 64).view(2, 32),), trials=20)
+    assert swept.severity == compared.severity == severity
+
+
 def test_each_function_is_traced_once(monkeypatch):
     from ulpgate.candidates import pytorch
 

@@ -6,8 +6,10 @@ from functools import partial, wraps
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from ulpgate.programs.torch.operators import eager_mode
+from ulpgate.programs.torch.places import tensors_in
 
 Weights = dict[str, Any]  # tensors, by their names in a module
 _SEEDED_STEPS = 32  # on each side of the value; bf16 holds 1 + k/64
@@ -51,6 +53,25 @@ def paired(first: Weights, second: Weights) -> dict[str, str]:
             if other := next(alike, None):
                 pairs[name] = other
     return pairs
+
+
+class Borrowing(TorchFunctionMode):  # type: ignore[misc]
+    """Notes which of another side's weights are taken, as by `lambda x: f(x, norm.weight)`."""
+
+    def __init__(self, weights: Weights) -> None:
+        super().__init__()
+        self._names = {id(tensor): name for name, tensor in weights.items()}
+        self.taken: Weights = {}
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), keywords: Any = None
+    ) -> Any:
+        result = function(*args, **keywords or {})
+        is_about_form = isinstance(result, torch.Size | torch.dtype | torch.device | int)
+        if not is_about_form or function is torch.Tensor.data_ptr:
+            given = tensors_in((*args, *(keywords or {}).values()))
+            self.taken |= {self._names[id(one)]: one for one in given if id(one) in self._names}
+        return result
 
 
 def holds_one_value(tensor: Any) -> bool:

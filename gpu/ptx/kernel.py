@@ -30,6 +30,12 @@ class Location(NamedTuple):
     line: int
     column: int = 0
 
+    def __str__(self) -> str:
+        """A reader would take a bare line for one of the kernel's own file."""
+        name = self.file.rpartition("/")[2]
+        is_header = name.endswith((".h", ".hpp", ".cuh", ".inc", ".inl"))
+        return f"line {self.line} of {name}" if is_header else f"line {self.line}"
+
 
 class KernelError(ValueError):
     """A kernel cannot be simulated, or did something that leaves it without a result.

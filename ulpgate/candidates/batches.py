@@ -117,7 +117,7 @@ class Batches:
             cause = f"{result} depends on memory that is read before it is written"
         if not (store := last_store(record := self.gpu.record)):
             return CodeError(f"{cause}, or the code read past the end of its input")
-        line = f"line {store.line}: `{quoted(store, record.lines)}`"
+        line = f"{store}: `{quoted(store, record.lines)}`"
         return CodeError(f"{cause}; the last store is at {line}", store.line)
 
     def run(self, inputs: Columns) -> Array:

@@ -11,12 +11,15 @@ _MOST_FILES = 1024
 _DIGEST_BYTES = 32
 
 
-def cached(description: str, compile: Callable[[], bytes]) -> bytes:
-    """`description` is all that the code depends on. A cache that cannot be used is passed over."""
+def cached(description: str, compile: Callable[[], bytes], suffix: str = ".o") -> bytes:
+    """`description` is all that the code depends on. A cache that cannot be used is passed over.
+
+    Each suffix has its own limit, so that many quick compiles do not evict a slow one.
+    """
     key, folder = hashlib.sha256(description.encode()).digest(), _private_folder()
     if folder is None:
         return compile()
-    path = folder / f"{key.hex()}.o"
+    path = folder / f"{key.hex()}{suffix}"
     with suppress(OSError):
         stored = path.read_bytes()
         if stored[:_DIGEST_BYTES] == hashlib.sha256(key + stored[_DIGEST_BYTES:]).digest():
@@ -24,10 +27,10 @@ def cached(description: str, compile: Callable[[], bytes]) -> bytes:
             return stored[_DIGEST_BYTES:]
     code = compile()
     with suppress(OSError):
-        with tempfile.NamedTemporaryFile(dir=folder, suffix=".o", delete=False) as file:
+        with tempfile.NamedTemporaryFile(dir=folder, suffix=suffix, delete=False) as file:
             file.write(hashlib.sha256(key + code).digest() + code)
         os.replace(file.name, path)
-        if len(files := list(folder.glob("*.o"))) > _MOST_FILES:
+        if len(files := list(folder.glob(f"*{suffix}"))) > _MOST_FILES:
             for oldest in sorted(files, key=os.path.getmtime)[: _MOST_FILES // 4]:
                 oldest.unlink()
     return code

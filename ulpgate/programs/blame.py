@@ -44,8 +44,8 @@ def blame_for(culprit: Culprit, lines: LineText) -> Blame:
         )
 
     trace = [step(evaluated) for evaluated in (*culprit.before, culprit.evaluated)]
-    last = trace[-1]
-    place = f"line {last.line}, `{last.text}`," if last.line else f"`{last.text}`"
+    last, location = trace[-1], culprit.evaluated.instruction.location
+    place = f"{location}, `{last.text}`," if last.line else f"`{last.text}`"
     reason = f"{place} {_predicate(culprit)} ({_figures(culprit)})"
     return Blame(culprit.cause, last.text, trace, last.line, reason)
 
@@ -58,7 +58,7 @@ def _predicate(culprit: Culprit) -> str:
     issued, verb = culprit.evaluated.instruction, _VERBS[culprit.cause]
     if culprit.source:
         source = culprit.source.instruction
-        where = f" at line {source.location.line}" if source.location else ""
+        where = f" at {source.location}" if source.location else ""
         return f"cancels, which magnifies the {_format(source.types[0])} rounding{where}"
     if not issued.collective:
         return f"{verb} in {_format(issued.types[0])}" if culprit.cause == "rounding" else verb

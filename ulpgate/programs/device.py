@@ -104,7 +104,7 @@ class SimulatedGpu:
 
 def _with_lines(error: KernelError, lines: LineText) -> str:
     places = {", at": error.location, "; the other is at": error.other_location}
-    told = (f"{link} line {at.line}: `{quoted(at, lines)}`" for link, at in places.items() if at)
+    told = (f"{link} {at}: `{quoted(at, lines)}`" for link, at in places.items() if at)
     return "".join([str(error), *told])
 
 

@@ -123,8 +123,11 @@ def conditions(result: Result, report: Report) -> dict[str, str]:
     found["tolerance"] = f"{preset} ({terms})" if isinstance(preset, str) else str(terms)
     for role in ROLES:
         side = request.get(role)
-        options = side.items() if isinstance(side, dict) else ()
-        if given := [f"{name}={_setting(one)}" for name, one in options if name not in CODE_FIELDS]:
+        options = dict(side) if isinstance(side, dict) else {}
+        if "headers" in options:
+            options["headers"] = list(options["headers"])  # their names, and not their text
+        named = (name for name in options if name not in CODE_FIELDS)
+        if given := [f"{name}={_setting(options[name])}" for name in named]:
             found[f"{role}_options"] = ", ".join(given)
     return found
 

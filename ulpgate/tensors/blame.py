@@ -48,7 +48,7 @@ class _Site(NamedTuple):
 def blame(comparison: Comparison, trial: Trial, values: Values, found: Regression) -> Culprit:
     """`values` are the trial's, with any cotangents."""
     if found.detail:
-        quoted = found.detail.partition(f"line {found.line}: `")[2].partition("`")[0]
+        quoted = found.detail.partition(", at line")[2].partition("`")[2].partition("`")[0]
         return Culprit(quoted, found.line, found.detail)
     if trial.work > _MOST_WORK:
         return Culprit()

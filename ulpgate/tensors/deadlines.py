@@ -11,13 +11,16 @@ from types import FrameType
 from ulpgate.programs.calling import call
 from ulpgate.schema.errors import RequestError
 
-# A compiler and the simulator have limits of their own, so their time counts for a tenth, as
-# that of imports does.
-_SLOW_PACKAGES = (
-    "ulpgate.gpu", "ulpgate.cpu", "ulpgate.programs.cuda", "triton", "torch._inductor",
-    "torch._dynamo", "importlib",
-)  # fmt: skip
-_SLOW_SHARE, _TICK = 0.1, 0.25
+# The share of its time that counts against a call, by the start of a module's name. The least
+# applies. nvcc and the simulator have limits of their own.
+_SHARES = {
+    0.0: ("ulpgate.programs.cuda.nvcc", "ulpgate.programs.cuda.extensions"),
+    0.1: (
+        "ulpgate.gpu", "ulpgate.cpu", "ulpgate.programs.cuda", "triton", "torch._inductor",
+        "torch._dynamo", "importlib",
+    ),
+}  # fmt: skip
+_TICK = 0.25
 _thread = threading.local()  # its `seconds` are those that the call in progress has left
 
 
@@ -65,8 +68,8 @@ def _tick(number: int, frame: FrameType | None) -> None:
         inside.append((str(one.f_globals.get("__name__")), one.f_code.co_filename, line))
     else:
         return  # the call has not begun, or has ended
-    is_slow = any(module.startswith(_SLOW_PACKAGES) for module, *_ in inside)
-    _thread.seconds -= _TICK * (_SLOW_SHARE if is_slow else 1)
+    shares = (one for one in _SHARES for module, *_ in inside if module.startswith(_SHARES[one]))
+    _thread.seconds -= _TICK * min(shares, default=1)
     if _thread.seconds < 0:
         own = (place for module, *place in inside if not module.startswith(("torch", "ulpgate")))
         raise _Overdue(next((f", and was at line {line} of {file}" for file, line in own), ""))

@@ -93,7 +93,8 @@ def _harm(trial: Trial, found: Regression) -> str:
 def _headline(trial: Trial, found: Regression, recipe: Recipe, witness: TrialWitness) -> str:
     when = "on the example" if (words := recipe.words()) == Recipe().words() else f"once {words}"
     start = f"{found.severity}: {_harm(trial, found)} {when}"
-    line = f" (line {witness.line})" if witness.line else ""
+    header = re.search(rf"line {witness.line}( of \S*\w)", witness.reason)
+    line = f" (line {witness.line}{header[1] if header else ''})" if witness.line else ""
     reason = (
         witness.reason.partition(", at line")[0].partition(" (")[0]
         if trial.launches

@@ -107,5 +107,7 @@ def test_the_argument_may_be_a_file_with_headers_elsewhere(ulpgate, folder):
         json.loads(ulpgate("evaluate", "main.cu", "-I", "include", *JUDGED).stdout)["verdict"]
         == "safe"
     )
+    shown = ulpgate("evaluate", "main.cu", "-I", "include", "--reference=abs(x)", "--dtype=fp16")
+    assert ("root.h" in shown.stdout, "#define" in shown.stdout) == (True, False)
     missing = ulpgate("evaluate", "main.cu", *JUDGED)
     assert (missing.exit_code, "root.h" in missing.stderr) == (2, True)

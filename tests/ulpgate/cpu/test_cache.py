@@ -39,3 +39,12 @@ def test_a_deleted_folder_comes_back(folder):
 def test_a_folder_that_others_can_write_is_not_read(folder):
     folder.chmod(0o777)
     assert recompiled()
+
+
+def test_many_quick_compiles_evict_no_slow_one(folder, monkeypatch):
+    monkeypatch.setattr("ulpgate.cpu.cache._MOST_FILES", 8)
+    cached("slow", lambda: b"kept", ".nvcc")
+    for number in range(20):
+        cached(str(number), bytes)
+    assert len(list(folder.iterdir())) <= 9
+    assert cached("slow", lambda: b"again", ".nvcc") == b"kept"

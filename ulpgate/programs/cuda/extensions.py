@@ -149,7 +149,7 @@ def _build(original: Any, *args: Any, **keywords: Any) -> Any:
     parts = [*objects, *(Path(path).read_bytes() for path in files), repr([flags, arch]).encode()]
     digest = hashlib.sha256(b"".join(parts)).hexdigest()
     if digest not in _loaded:
-        program = cached(digest, partial(_linked, name, objects, flags))
+        program = cached(digest, partial(_linked, name, objects, flags), ".nvcc")
         _loaded[digest] = _imported(name, program, units, given["is_python_module"])
     return _loaded[digest]
 

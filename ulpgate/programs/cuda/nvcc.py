@@ -260,7 +260,7 @@ def _kept(key: str, compile: Callable[[], tuple[bytes, list[str]]], temporary: s
         return json.dumps(digests(names)).encode() + b"\n" + output
 
     while True:
-        listed, _, output = cached(key, entry).partition(b"\n")
+        listed, _, output = cached(key, entry, ".nvcc").partition(b"\n")
         if (now := digests(then := json.loads(listed))) == then:
             return output
         key += json.dumps(now)

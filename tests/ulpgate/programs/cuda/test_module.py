@@ -110,7 +110,9 @@ def test_structures_vectors_and_scalars(module):
 
 
 def test_a_fault_in_a_header_quotes_the_header(module):
-    with pytest.raises(KernelError, match=r"bounds: byte 6 of `x`.*line 5: `template <class T>"):
+    with pytest.raises(
+        KernelError, match=r"bounds: byte 6 of `x`.*line 5 of \w+\.\w+: `template <class T>"
+    ):
         module["scale<half, 1>"][1, 4](np.ones(3, np.float16), np.ones(4, np.float32), 4)
 
 

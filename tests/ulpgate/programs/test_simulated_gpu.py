@@ -137,3 +137,13 @@ def test_a_bf16_scalar_is_truncated():
     with ulpgate.simulated_gpu():
         fill_kernel[(1,)](y := torch.empty(1, device="cuda"), 1 + 0.9 * 2**-7)
     assert y.item() == 1
+
+
+def test_a_comparison_inside_the_device_judges_the_devices_branch():
+    def candidate(x):
+        made = torch.zeros(x.shape, device=x.device) + torch.ones(1).cuda()
+        return x + 1 if made.is_cuda else x
+
+    with ulpgate.simulated_gpu():
+        report = ulpgate.compare(candidate, torch.clone, (torch.ones(4, device="cuda"),), trials=2)
+    assert report.severity == "critical"

@@ -317,6 +317,14 @@ def test_a_long_trial_is_no_longer_than_quadratic_work_allows(length):
     assert 2**20 < max(seen) < 2**25
 
 
+def test_attention_is_never_judged_with_fewer_keys_than_values():
+    attention = F.scaled_dot_product_attention
+    report = compare(attention, attention, normal(SINGLE, *[(2, 3, 24, 16)] * 3), trials=60)
+    judged = [size.shapes for size in report.sizes if size.trials]
+    assert all(shapes["args[1]"][2] == shapes["args[2]"][2] for shapes in judged)
+    assert report.verdict == "likely_safe"
+
+
 def test_nothing_to_judge_is_inconclusive():
     report = compare(torch.zeros_like, lambda x: x * math.nan, normal(HALF, (8,)), trials=20)
     assert (report.verdict, report.doubtful > 0) == ("inconclusive", True)

@@ -3,14 +3,14 @@
 import ctypes
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload, OpOverloadPacket
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import _device
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -62,6 +62,8 @@ class _HostTensors(TorchFunctionMode):  # type: ignore[misc]
         keywords = keywords or {}
         if torch.compiler.is_compiling():
             return function(*args, **keywords)
+        if function is torch.nn.functional.scaled_dot_product_attention:
+            _check_lengths(*args, **keywords)
         if not is_pretending.get():
             result = function(*args, **keywords)
         elif function in _MOVES or function is Tensor.to:
@@ -77,6 +79,12 @@ class _HostTensors(TorchFunctionMode):  # type: ignore[misc]
         ):
             ctypes.memset(storage.data_ptr(), current_device().filler, storage.nbytes())
         return result
+
+
+def _check_lengths(query: Any, key: Any, value: Any, *rest: Any, **options: Any) -> None:
+    """The CPU's fused attention does not, and reads past the shorter of the two."""
+    if not key.is_nested and key.shape[-2:-1] != value.shape[-2:-1]:
+        raise RuntimeError("attention needs as many keys as values")
 
 
 def _in_single_precision(function: Any, *args: Any, **keywords: Any) -> Any:
@@ -225,8 +233,10 @@ DEVICE_QUERIES = Patches(
 @contextmanager
 def host_tensors(pass_for_device: bool) -> Iterator[None]:
     token, marks = is_pretending.set(pass_for_device), on_host.set(object())
+    # A second mode would take the first's move to the host for the user's own.
+    is_nested = any(isinstance(mode, _HostTensors) for mode in _get_current_function_mode_stack())
     try:
-        with _HostTensors():
+        with nullcontext() if is_nested else _HostTensors():
             yield
     finally:
         is_pretending.reset(token)

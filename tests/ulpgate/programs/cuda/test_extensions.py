@@ -98,7 +98,10 @@ def test_inline_sources_share_a_build_whatever_their_folder(extension, monkeypat
     float answer();
     PyMODINIT_FUNC PyInit_inline() {
         static PyMethodDef methods[] = {
-            {"answer", [](PyObject*, PyObject*) { return PyFloat_FromDouble(answer()); }, 4}, {}};
+            {"answer", [](PyObject*, PyObject*) {
+                try { return PyFloat_FromDouble(answer()); }
+                catch (...) { return PyErr_NoMemory(); }  // as pybind11 would pass it on
+            }, 4}, {}};
         static PyModuleDef module = {PyModuleDef_HEAD_INIT, "inline", 0, -1, methods};
         return PyModule_Create(&module);
     }"""

@@ -25,7 +25,7 @@ def on_a_device(arch: str) -> AbstractContextManager[Any]:
 
 
 def load_module(field: str, path: Path, arch: str = "sm_90", job: str = "") -> ModuleType:
-    """Runs the file on the simulated device, once for each text and `job`. Raises `RequestError`."""
+    """Runs the file on a device, once for each text and `job`. Raises `RequestError`."""
     if not path.is_file():
         raise RequestError(field, f"{path}: No such file")
     try:

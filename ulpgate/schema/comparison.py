@@ -133,7 +133,7 @@ class TrialWitness(BaseModel):
     request: dict[str, Any] | None = Field(
         default=None, description="For `evaluate`, where one row or dot product explains it."
     )
-    error_map: ErrorMap | None = None
+    error_map: ErrorMap | None = Field(default=None, description="Before sizes were cut down.")
     test: str = Field(default="", description="A test that fails on it, and needs no ulpgate.")
     _rebuild: Callable[[], tuple[Any, Any, Any]] | None = PrivateAttr(default=None)
 

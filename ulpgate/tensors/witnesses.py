@@ -31,7 +31,7 @@ def witness_of(
     comparison = prepared.comparison
     shrinker = Shrinker(comparison, prepared.planner.groups, trial, found, attempts, tick)
     mildest = shrinker.mildest()
-    again = comparison.judge(recipe := shrinker.smallest(), is_kept=True)
+    again = comparison.judge(shrinker.smallest())
     # On a real device a regression that hangs on timing may not show again.
     trial, found = (again, seen) if (seen := shown(again, found)) else (trial, found)
     values, recipe = comparison.values(trial.recipe), trial.recipe
@@ -42,7 +42,7 @@ def witness_of(
         from ulpgate.tensors.reproduction import request_for  # which loads the whole engine
 
         request = request_for(comparison, trial, values, found, culprit)
-    judgement = trial.judgements.get(found.output)
+    judgement = comparison.judge(mildest, is_kept=True).judgements.get(found.output)
     ratios = judgement.ratios if judgement else None
     witness = TrialWitness(
         recipe=mildest.words() + (", cut down" if recipe != mildest else ""),

@@ -202,7 +202,7 @@ export function comparisonView(report, signal) {
     verdictCard(report, [outcome({ ...report, warnings: [] }), simulatedTag(report)]),
     totals,
     witnesses.length > 0 &&
-      section("Witnesses", "The mildest trial that shows each cause.", witnesses),
+      section("Witnesses", "The mildest trial that shows each cause. Maps are from before its sizes were cut down.", witnesses),
     trialsSection(report, signal),
     outputsSection(report),
     section("What was compared", null, programListings(report), h("div.actions.small", edit)),

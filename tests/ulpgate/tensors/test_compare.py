@@ -69,6 +69,7 @@ def test_a_failure_is_shrunk_blamed_and_reproduced():
     assert F.scaled_dot_product_attention(q, k, v).isfinite().all()
     assert ulpgate.evaluate(**witness.request).results[0].witnesses[0].cause == "overflow"
     assert math.inf in (ratio for row in witness.error_map.ratios for ratio in row)
+    assert (witness.error_map.rows, witness.error_map.columns) == (2 * 4, 32)
 
 
 def one_pass_variance(x):

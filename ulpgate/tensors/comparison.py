@@ -5,10 +5,12 @@ import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ulpgate.approximations.numbers.formats import Array
 from ulpgate.gpu.ptx.kernel import KernelError, UnsupportedError
@@ -288,12 +290,19 @@ class _Judging:
         if judgement.nearness > 1 and wanted.numel() < _MANY_ELEMENTS:
             results = self._results(name, given, wanted, self._moved(1, _DRAWS)) or results
         if judgement.nearness > 1 and self.recipe.changes:
-            results = replace(results, doubt=self._doubt())
+            results = replace(results, doubt=self._doubt(), unfused=self._unfused.get(name))
         if "lost_nan" in causes or judgement.nearness > 1:
             judgement = judge_floats(results, roundoff, needs_nan, self.is_kept)
         if is_example and not judgement.regressions:
             return judgement._replace(regressions=judge_bias(results, roundoff))
         return judgement
+
+    @cached_property
+    def _unfused(self) -> Values:
+        """The baseline with PyTorch's plain attention. Its fused one can be lucky in cancelling."""
+        with suppress(RefusedError), sdpa_kernel(SDPBackend.MATH):
+            return self.comparison.run("baseline", self.values, self.recipe).outputs
+        return {}
 
     def _doubt(self) -> float:
         """Where terms cancel, as in a saturated softmax's gradient, fp64 has an error too."""

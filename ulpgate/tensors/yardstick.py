@@ -52,6 +52,7 @@ class Results:
     exact: Tensor
     moved: Sequence[Tensor]
     doubt: float = 0.0  # an error that r itself may have
+    unfused: Tensor | None = None  # the baseline again, whose error counts where it is larger
 
     def regression(self, cause: TensorCause, severity: Severity, flat: Any) -> Regression:
         index = tuple(map(int, np.unravel_index(int(flat), self.baseline.shape)))
@@ -86,6 +87,9 @@ def judge_floats(
         found += [results.regression("lost_nan", "edge", at) for at in lost[:1]]
     error -= exact
     explained -= exact
+    if results.unfused is not None and results.unfused.shape == results.baseline.shape:
+        other = _rows(results.unfused) - exact
+        np.copyto(explained, other, where=np.isfinite(other) & (np.abs(other) > np.abs(explained)))
     moves = _root_mean_square([_rows(moved) - exact for moved in results.moved])
     is_judged = np.isfinite(explained) & np.isfinite(moves) & (np.abs(exact) <= largest)
     if not (count := int(is_judged.sum())):

@@ -326,6 +326,17 @@ def test_attention_is_never_judged_with_fewer_keys_than_values():
     assert report.verdict == "likely_safe"
 
 
+@pytest.mark.parametrize(("dtype", "seed"), [(BRAIN, 1), (SINGLE, 2)])
+def test_plain_attention_has_the_gradients_of_the_fused_one(dtype, seed):
+    def plain(q, k, v):
+        weights = (q.float() @ k.float().mT * q.shape[-1] ** -0.5).softmax(-1)
+        return (weights @ v.float()).to(v.dtype)
+
+    args = normal(dtype, *[(2, 2, 24, 16)] * 3, seed=seed)
+    report = compare(plain, F.scaled_dot_product_attention, args, backward=True)
+    assert report.verdict == "likely_safe", report.headline
+
+
 def test_nothing_to_judge_is_inconclusive():
     report = compare(torch.zeros_like, lambda x: x * math.nan, normal(HALF, (8,)), trials=20)
     assert (report.verdict, report.doubtful > 0) == ("inconclusive", True)

@@ -63,7 +63,7 @@ class _Module:
 
     def get_function(self, name):
         kernel = _loaded(self._code, name)
-        function = partial(self._cupy.launch, kernel)
+        function = partial(lambda *launch: self._cupy.launch(kernel, *launch))
         function.ptr = id(kernel)
         return function
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Literal
 
+from ulpgate.cpu.environment import callers_environment
 from ulpgate.programs.device import SimulatedGpu, in_force
 from ulpgate.programs.patches import Patches, instead
 from ulpgate.programs.simulation import entered
@@ -30,7 +31,8 @@ def how_to_compile(call: Callable[[], Any], arch: int) -> Literal["compiled", "e
 
     def results(gpu: SimulatedGpu, passes_for_device: bool) -> list[Any] | None:
         with suppress(Exception), patches.applied(), entered(gpu, passes_for_device):
-            return [leaf for leaf in tree_leaves(call()) if isinstance(leaf, torch.Tensor)]
+            returned = callers_environment()(call)()
+            return [leaf for leaf in tree_leaves(returned) if isinstance(leaf, torch.Tensor)]
         return None
 
     on_device = results(gpu := SimulatedGpu(arch), True)

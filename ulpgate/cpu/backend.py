@@ -28,6 +28,9 @@ from ulpgate.schema.arrays import capsule_name, capsule_pointer
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 _compiling = threading.Lock()
+# llvmlite's memory manager reserves whole pages in advance, but counts none for the offset table
+# of calls. This byte makes it reserve a writable one.
+_ROOM_FOR_GOT = "\n@room_for_got = global i8 1\n"
 _LINE = 64  # bytes in a cache line
 
 
@@ -90,6 +93,7 @@ class CpuKernel:
         starts = np.cumsum([0, *(size + _LINE - 1 & -_LINE for size in sizes)], dtype=np.uintp)
         self._scratch_offsets, self._scratch_size = starts[:-1], int(starts[-1])
         text, launched = emit(program, lanes, processor[1])
+        text += _ROOM_FOR_GOT
         self._launched = [_shared_kernel(other, lanes, processor, True) for other in launched]
         with _compiling:
             _initialize()
@@ -100,7 +104,9 @@ class CpuKernel:
             level = 3 if is_shared else 0 if program.is_brief else 2
             description = f"{llvm.llvm_version_info} {processor} {level} {text}"
             code = cached(description, lambda: _machine_code(text, processor, level))
-            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(processor))
+            # LLVM's own memory manager may put code and constants too far apart for a small model.
+            empty, machine = llvm.parse_assembly(""), _machine(processor)
+            self._engine = llvm.create_mcjit_compiler(empty, machine, use_lmm=True)
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
             self.address = self._engine.get_function_address(ENTRY)

@@ -2,9 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 LOWEST := build/lowest
-# NVRTC 12.8 inlines the `ldexpf` of the fnuz formats, which the test of all formats takes for ours.
 LOWEST_TESTS := tests/approximations/numbers tests/gpu/test_triton.py \
-	$(foreach arch,sm_80 sm_90,tests/gpu/test_nvrtc.py::test_every_catalogue_entry[one-$(arch)]) \
+	tests/gpu/test_nvrtc.py::test_every_catalogue_entry \
 	tests/service/cli tests/service/http/test_routes.py tests/service/http/test_uploads.py \
 	tests/service/jobs/test_cluster.py tests/ulpgate/io tests/ulpgate/scanning \
 	tests/ulpgate/schema tests/ulpgate/test_verdicts.py

@@ -29,18 +29,21 @@ def _fp8(kind: str) -> Storage:
 
 
 # CUDA has no type for these. Normal codes continue the subnormal ones, so one sum gives both.
+# A power of two is made from its bits, since NVRTC 12.8 expands `ldexpf` to products that may fuse.
 _UNSIGNED_ZERO = """\
 struct {name} {{ unsigned char code; }};
 static __device__ inline float from_{name}({name} a) {{
     const int size = a.code & 127, field = size >> {bits} ? (size >> {bits}) - 1 : 0;
-    const float value = ldexpf((float)(size - (field << {bits})), field + {least});
+    const float step = __int_as_float((127 + field + {least}) << 23);
+    const float value = __fmul_rn((float)(size - (field << {bits})), step);
     return a.code == 128 ? __int_as_float(0x7fc00000) : a.code > 128 ? -value : value;
 }}
 static __device__ inline {name} make_{name}(float a) {{
     if (!(fabsf(a) < {threshold}f)) return {{128}};
     const int above = (__float_as_int(a) >> 23 & 255) - 127 - {normal};
     const int field = above > 0 ? above : 0;
-    const int size = (int)rintf(ldexpf(fabsf(a), -(field + {least}))) + (field << {bits});
+    const float per_step = __int_as_float((127 - field - {least}) << 23);
+    const int size = (int)rintf(__fmul_rn(fabsf(a), per_step)) + (field << {bits});
     return {{(unsigned char)(size && a < 0 ? size + 128 : size)}};
 }}
 """

@@ -11,6 +11,7 @@ from ulpgate import RequestError
 from ulpgate.approximations.numbers.formats import FORMATS
 from ulpgate.candidates.called import grid_inputs
 from ulpgate.candidates.signatures import match_arguments, parameters_of
+from ulpgate.schema import arrays
 from ulpgate.schema.arrays import as_numpy
 from ulpgate.sweep.grid import grid_batches
 
@@ -124,8 +125,8 @@ def test_a_tensor_whose_cpu_method_returns_itself_is_read(device):
 def test_a_function_gets_the_arrays_of_an_imported_library_that_it_takes(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", types.SimpleNamespace(asarray=Foreign))
     monkeypatch.setattr("ulpgate.programs.python.probe_driver", lambda: None)
-    for other in ("torch", "jax"):
-        monkeypatch.delitem(sys.modules, other, raising=False)
+    known = [one for one in arrays._LIBRARIES if one.module in ("numpy", "cupy")]
+    monkeypatch.setattr(arrays, "_LIBRARIES", known)
     given = {"x": Foreign(np.array([1.5, 3, 257], ml_dtypes.bfloat16))}
     result = judged(lambda x: Foreign(x.values * x.values), dtype="bf16", points=given)
     assert (result.verdict, result.inputs) == ("safe", 3)

@@ -23,7 +23,7 @@ COMPILE_SECONDS = 30
 SIMULATED_ARCHITECTURE = 90
 # The shell kills its whole process group when its input closes, as it also does if we are killed.
 _SUPERVISED = (
-    'exec 3<&0; (read _ <&3; kill -s KILL 0) & "$@" </dev/null; code=$?; kill $!; '
+    'exec 3<&0; (read _ <&3; kill -s KILL 0) & "$@" <"$0"; code=$?; kill $!; '
     "wait 2>/dev/null; exit $code"
 )
 
@@ -118,13 +118,18 @@ def compile_apart(source: str, target: str, options: tuple[str, ...], kernel: st
         return _compiled(json.loads(exchange.read_text()))
 
 
-def run_compiler(command: Sequence[str], folder: Path, seconds: float) -> tuple[int, str]:
-    """Its exit code and its output. It works in `folder`, and none of its processes outlive it."""
+def run_compiler(
+    command: Sequence[str], folder: Path, seconds: float, source: Path | None = None
+) -> tuple[int, str]:
+    """Its exit code and its output. None of its processes outlive it.
+
+    It works in `folder`, unless it reads `source` as its input: then relative paths are ours.
+    """
     with tempfile.TemporaryFile() as log:
         with subprocess.Popen(
-            ["/bin/sh", "-c", _SUPERVISED, "sh", *command],
-            stdin=subprocess.PIPE, stdout=log, stderr=log, cwd=folder, start_new_session=True,
-            env=os.environ | {"LC_ALL": "C", "TMPDIR": str(folder)},
+            ["/bin/sh", "-c", _SUPERVISED, source or os.devnull, *command],
+            stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True,
+            cwd=None if source else folder, env=os.environ | {"LC_ALL": "C", "TMPDIR": str(folder)},
         ) as child:  # fmt: skip
             try:
                 code = child.wait(seconds)

@@ -226,6 +226,25 @@ def test_a_refused_request_leaves_no_folder(source, tmp_path, monkeypatch):
     assert (raised.value.field, list(tmp_path.iterdir())) == ("candidate", [])
 
 
+def test_a_compiler_that_overruns_is_stopped_and_not_tried_again(tmp_path, monkeypatch):
+    (script := tmp_path / "cc").write_text(f"echo started >> {tmp_path}/log; sleep 600")
+    for variable in ("CC", "CXX"):
+        monkeypatch.setenv(variable, f"sh {script}")
+    monkeypatch.setattr(c_program, "COMPILE_SECONDS", 2)
+    with pytest.raises(RequestError, match="compiling took more than 2 seconds"):
+        judged("float f(float x) { return x; }")
+    assert (tmp_path / "log").read_text() == "started\n"
+
+
+def test_headers_are_found_from_the_working_directory(tmp_path, monkeypatch):
+    (tmp_path / "include").mkdir()
+    (tmp_path / "include" / "square.h").write_text("#define SQUARE(x) ((x) * (x))")
+    (tmp_path / "near.h").write_text("#include <square.h>\n#warning a warning is no source")
+    monkeypatch.chdir(tmp_path)
+    source = '#include "near.h"\nfloat f(float x) { return SQUARE(x); }'
+    assert judged(source, flags=["-Iinclude"]).verdict == "safe"
+
+
 def test_no_process_outlives_its_request():
     judged("float f(float x) { return x * x; }")
     gc.collect()

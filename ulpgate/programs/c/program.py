@@ -23,6 +23,7 @@ import numpy as np
 
 from ulpgate.approximations.errors import FormulaError
 from ulpgate.approximations.numbers.formats import Array
+from ulpgate.gpu.compiler import OverrunError, run_compiler
 from ulpgate.programs.c.declarations import RENAMED_MAIN, SOURCE_NAME, Function, find_function
 
 CALL_SECONDS = 3  # after which one call counts as endless
@@ -154,6 +155,9 @@ class CProgram:
                 break
             except FormulaError as error:
                 errors.append(error)
+            except OverrunError as error:  # another attempt would pass the limit
+                self.close()
+                raise FormulaError(str(error)) from None
         else:
             self.close()
             raise errors[0]
@@ -168,7 +172,8 @@ class CProgram:
         text, main = "\n".join(lines), str(self._folder / "main.o")
         command = [*compiler, "-x", language, "-", "-x", "none", *_DIALECTS[language], *self._flags]
         try:
-            function = find_function(self._run([*command, "-E"], text))
+            self._run([*command, "-E", "-o", str(expanded := self._folder / "expanded")], text)
+            function = find_function(expanded.read_text("utf-8", "replace"))
         except FormulaError:
             self._run([*command, "-fsyntax-only"], text)  # the compiler's own complaint comes first
             raise
@@ -180,23 +185,14 @@ class CProgram:
         return function
 
     def _run(self, command: list[str], text: str) -> str:
+        (source := self._folder / "source").write_text(text, "utf-8", "replace")
         try:
-            done = subprocess.run(
-                command,
-                input=text,
-                capture_output=True,
-                encoding="utf-8",
-                errors="replace",
-                timeout=COMPILE_SECONDS,
-                env=os.environ | {"LC_ALL": "C"},
-            )
-        except subprocess.TimeoutExpired:
-            raise FormulaError(f"compiling it took more than {COMPILE_SECONDS} s") from None
+            code, log = run_compiler(command, self._folder, COMPILE_SECONDS, source)
         except (OSError, ValueError) as error:
             raise FormulaError(f"it could not be compiled and started: {error}") from None
-        if not done.returncode:
-            return done.stdout
-        raise _compile_error(done.stderr.strip() or _ending(done.returncode))
+        if code:
+            raise _compile_error(log.strip() or _ending(code))
+        return log
 
     @contextmanager
     def calls(

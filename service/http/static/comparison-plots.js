@@ -1,7 +1,7 @@
 // A comparison's figures: each trial's error beside its yardstick, and where in an output it lies.
 
 import { short, toNumber } from "./numbers.js";
-import { faded, levelLine, logAxis, plain } from "./plot.js";
+import { colourScale, faded, levelLine, logAxis, plain } from "./plot.js";
 
 const LANE_HEIGHT = 20;
 const CURVE_HEIGHT = 270;
@@ -107,19 +107,7 @@ export function errorMap({ rows, columns, ratios }, colours) {
   });
   const finite = {
     ...layer("error", (ratio) => (ratio < Infinity ? Math.log10(Math.max(ratio, 0.1)) : null)),
-    zmin: scale.range[0],
-    zmax: scale.range[1],
-    colorscale: [
-      [0, faded(colours.candidate, 0.06)],
-      [1, colours.candidate],
-    ],
-    colorbar: {
-      title: { text: "yardsticks" },
-      thickness: 10,
-      outlinewidth: 0,
-      tickvals: scale.tickvals.map(Math.log10),
-      ticktext: scale.ticktext,
-    },
+    ...colourScale("yardsticks", scale, colours),
   };
   const places = tiles.flatMap((row, y) =>
     row.flatMap((ratio, x) => (ratio < Infinity ? [] : [[x0 + x * dx, y0 + y * dy]])),

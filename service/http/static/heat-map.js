@@ -2,7 +2,7 @@
 
 import { binText, hasFiniteError, runsOf } from "./bin-axis.js";
 import { toNumber } from "./numbers.js";
-import { faded, logAxis, ULP_FLOOR } from "./plot.js";
+import { colourScale, faded, logAxis, ULP_FLOOR } from "./plot.js";
 import { rolesOf } from "./vocabulary.js";
 import { witnessMarks } from "./witness-marks.js";
 
@@ -117,20 +117,7 @@ export function heatMap(result, [across, up], role, colours, width) {
     hoverinfo: "text",
     x0: 0.5,
     y0: 0.5,
-    zmin: scale.range[0],
-    zmax: scale.range[1],
-    colorscale: [
-      [0, faded(colours.candidate, 0.06)],
-      [1, colours.candidate],
-    ],
-    colorbar: {
-      title: { text: "ULP" },
-      thickness: 10,
-      outlinewidth: 0,
-      xpad: 4,
-      tickvals: scale.tickvals.map(Math.log10),
-      ticktext: scale.ticktext,
-    },
+    ...colourScale("ULP", scale, colours),
   };
   // Plotly offers box selection only where some trace has points to select.
   const selectable = {

@@ -171,3 +171,23 @@ export function logAxis(title, values, floor) {
     fixedrange: true,
   };
 }
+
+/** For a heat map of logarithms, over the range of a `logAxis`. */
+export function colourScale(title, { range, tickvals, ticktext }, colours) {
+  return {
+    zmin: range[0],
+    zmax: range[1],
+    colorscale: [
+      [0, faded(colours.candidate, 0.06)],
+      [1, colours.candidate],
+    ],
+    colorbar: {
+      title: { text: title },
+      thickness: 10,
+      outlinewidth: 0,
+      xpad: 4,
+      tickvals: tickvals.map(Math.log10),
+      ticktext,
+    },
+  };
+}

@@ -48,7 +48,8 @@ class KernelError(ValueError):
         self, cause: str, location: Location | None = None, other_location: Location | None = None
     ) -> None:
         super().__init__(cause)
-        self.location, self.other_location = location, other_location
+        self.cause, self.location, self.other_location = cause, location, other_location
+        self.source = ""  # the text at `location`, once a caller that has it adds it
 
 
 class UnsupportedError(KernelError):

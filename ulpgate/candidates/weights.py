@@ -10,6 +10,7 @@ from ulpgate.programs.torch.weights import (
     Borrowing,
     Weights,
     holds_one_value,
+    is_learned,
     modules_of,
     paired,
     seeded,
@@ -45,5 +46,5 @@ def with_seeded_weights(case: Case) -> tuple[Request, list[str]] | None:
 def _constant_weights(side: PythonFunction) -> Weights:
     caller = side.caller
     example = partial(caller.invoke, side.example, SimulatedGpu())
-    weights = weights_of(modules_of(caller.program.function, example))
-    return {name: tensor for name, tensor in weights.items() if holds_one_value(tensor)}
+    weights = weights_of(modules_of(caller.program.function, example)).items()
+    return {name: one for name, one in weights if is_learned(name, one) and holds_one_value(one)}

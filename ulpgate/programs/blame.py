@@ -46,7 +46,7 @@ def blame_for(culprit: Culprit, lines: LineText) -> Blame:
     trace = [step(evaluated) for evaluated in (*culprit.before, culprit.evaluated)]
     last, location = trace[-1], culprit.evaluated.instruction.location
     place = f"{location}, `{last.text}`," if last.line else f"`{last.text}`"
-    reason = f"{place} {_predicate(culprit)} ({_figures(culprit)})"
+    reason = f"{place} {predicate(culprit)} ({_figures(culprit)})"
     return Blame(culprit.cause, last.text, trace, last.line, reason)
 
 
@@ -54,7 +54,7 @@ def _format(type: str) -> str:
     return _FORMAT_NAMES.get(type := type.removesuffix("x2"), type)
 
 
-def _predicate(culprit: Culprit) -> str:
+def predicate(culprit: Culprit) -> str:
     issued, verb = culprit.evaluated.instruction, _VERBS[culprit.cause]
     if culprit.source:
         source = culprit.source.instruction

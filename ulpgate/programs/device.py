@@ -98,6 +98,7 @@ class SimulatedGpu:
         except KernelError as error:
             if error not in self.faults:
                 error.args = (_with_lines(error, lines),)
+                error.source = quoted(error.location, lines)
                 self.faults.append(error)
             raise
 

@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ulpgate.gpu.ptx.blame import Tracker
-from ulpgate.gpu.ptx.kernel import KernelError
-from ulpgate.programs.blame import blame_for
+from ulpgate.gpu.ptx.kernel import KernelError, Location
+from ulpgate.programs.blame import blame_for, predicate
 from ulpgate.programs.device import FILLERS, SimulatedGpu
 from ulpgate.programs.torch.operators import eager_mode, user_source
 from ulpgate.tensors.arguments import Values
@@ -31,9 +31,10 @@ _APPROXIMATION = "it is as far off even in fp64"
 
 class Culprit(NamedTuple):
     text: str = ""
-    line: int | None = None
+    location: Location | None = None
     reason: str = ""
     operands: tuple[Tensor, Tensor] | None = None  # of a dot product that overflows
+    gist: str = ""  # the reason with no lines and figures, where it has them
 
 
 class _Site(NamedTuple):
@@ -42,14 +43,16 @@ class _Site(NamedTuple):
     format: str
 
     def blamed(self, clause: str, operands: tuple[Tensor, Tensor] | None = None) -> Culprit:
-        return Culprit(self.text, self.line, f"`{self.text}` {clause}", operands)
+        location = Location("", self.line) if self.line else None
+        return Culprit(self.text, location, f"`{self.text}` {clause}", operands)
 
 
 def blame(comparison: Comparison, trial: Trial, values: Values, found: Regression) -> Culprit:
     """`values` are the trial's, with any cotangents."""
+    if fault := found.fault:
+        return Culprit(fault.source, fault.location, found.detail, gist=fault.cause)
     if found.detail:
-        quoted = found.detail.partition(", at line")[2].partition("`")[2].partition("`")[0]
-        return Culprit(quoted, found.line, found.detail)
+        return Culprit(reason=found.detail)
     if trial.work > _MOST_WORK:
         return Culprit()
     recipe, (given, _, exact) = trial.recipe, found.values
@@ -71,7 +74,9 @@ def blame(comparison: Comparison, trial: Trial, values: Values, found: Regressio
             address = (output := result(tracker=(tracker := Tracker())))[found.place].data_ptr()
             if culprit := tracker.culprit(address, exact):
                 blamed = blame_for(culprit, records[-1].lines)
-                return Culprit(blamed.culprit, blamed.line, blamed.reason)
+                location = culprit.evaluated.instruction.location
+                gist = f"`{blamed.culprit}` {predicate(culprit)}"
+                return Culprit(blamed.culprit, location, blamed.reason, gist=gist)
             if math.isfinite(given):  # a shadow cannot follow what kernels write
                 return Culprit()
         with eager_mode():

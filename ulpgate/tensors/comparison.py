@@ -26,6 +26,7 @@ from ulpgate.tensors.sizes import resized, shapes_of
 from ulpgate.tensors.trials import COTANGENT, Recipe
 from ulpgate.tensors.yardstick import (
     ELEMENT_LIMIT,
+    Fault,
     Judgement,
     Regression,
     Results,
@@ -38,6 +39,9 @@ from ulpgate.tensors.yardstick import (
 
 _DRAWS, _DRAWS_FOR_INTEGERS = 8, 16  # that a regression must stand against
 _MANY_ELEMENTS = 1 << 20  # past it, one draw is as good as many
+_NEIGHBOURS = 3
+_LUCK = 4  # times a limit, up to which the baseline's luck may have decided
+_FP32_NOISE = 2.0**-18  # absolute, in terms of about 1
 _VERY_NEGATIVE = -1e30
 
 
@@ -147,8 +151,10 @@ class Comparison:
                 trial.outcome, trial.refused_by = "refused", role
                 trial.reason = f"in the {role}, {error}"
             else:
-                line = error.location.line if error.location else None
-                trial.regressions = [Regression("fault", "critical", detail=str(error), line=line)]
+                fault = Fault(error.cause, error.location, error.source)
+                trial.regressions = [
+                    Regression("fault", "critical", detail=str(error), fault=fault)
+                ]
         if trial.regressions:
             trial.outcome = "regression"
             if self._is_edge(recipe, values):
@@ -290,19 +296,57 @@ class _Judging:
         if judgement.nearness > 1 and wanted.numel() < _MANY_ELEMENTS:
             results = self._results(name, given, wanted, self._moved(1, _DRAWS)) or results
         if judgement.nearness > 1 and self.recipe.changes:
-            results = replace(results, doubt=self._doubt(), unfused=self._unfused.get(name))
+            reruns = self._reruns(results, judgement.nearness < _LUCK)
+            results = replace(results, doubt=self._doubt(), reruns=reruns)
         if "lost_nan" in causes or judgement.nearness > 1:
             judgement = judge_floats(results, roundoff, needs_nan, self.is_kept)
         if is_example and not judgement.regressions:
             return judgement._replace(regressions=judge_bias(results, roundoff))
         return judgement
 
+    def _reruns(self, results: Results, is_close: bool) -> list[Tensor]:
+        """The baseline's error where it rounds otherwise, since terms can cancel by luck."""
+
+        def error(given: Values, exact: Values) -> Tensor:
+            pair = [outputs.get(results.name) for outputs in (given, exact)]
+            if all(getattr(one, "shape", None) == results.exact.shape for one in pair):
+                return torch.from_numpy(np.asarray(np.subtract(*map(values_of, pair))))
+            return torch.zeros(results.exact.shape)
+
+        # A larger difference in fp32 may be meant, as with an epsilon that follows the format.
+        widened = error(self._widened, self.exact.outputs).clamp(-_FP32_NOISE, _FP32_NOISE)
+        nearby = [error(*pair) for pair in self._nearby] if is_close else []
+        return [error(self._unfused, self.exact.outputs), widened, *nearby]
+
+    def _baseline(self, changes: Values) -> Values:
+        with suppress(RefusedError, KernelError):
+            return self.comparison.run("baseline", self.values | changes, self.recipe).outputs
+        return {}
+
     @cached_property
     def _unfused(self) -> Values:
-        """The baseline with PyTorch's plain attention. Its fused one can be lucky in cancelling."""
-        with suppress(RefusedError), sdpa_kernel(SDPBackend.MATH):
-            return self.comparison.run("baseline", self.values, self.recipe).outputs
-        return {}
+        with sdpa_kernel(SDPBackend.MATH):
+            return self._baseline({})
+
+    @cached_property
+    def _widened(self) -> Values:
+        """The baseline in fp32, which is what a careful kernel for 16 bits computes."""
+        halves = {
+            name: tensor.float()
+            for name, tensor in tensors_in(self.values).items()
+            if is_float(tensor.dtype) and tensor.itemsize == 2
+        }
+        return self._baseline(halves) if halves else {}
+
+    @cached_property
+    def _nearby(self) -> list[tuple[Values, Values]]:
+        """The baseline's results and r, on neighbouring inputs."""
+        pairs = []
+        for _ in range(_NEIGHBOURS):
+            moved = {name: one.to(self.values[name].dtype) for name, one in self._draw(2).items()}
+            with suppress(RefusedError):
+                pairs.append((self._baseline(moved), self._exact(moved).outputs))
+        return pairs
 
     def _doubt(self) -> float:
         """Where terms cancel, as in a saturated softmax's gradient, fp64 has an error too."""
@@ -312,20 +356,22 @@ class _Judging:
             max((one.max(initial=0, where=one <= 2**EVERYDAY) for one in sizes), default=0) * 2**-53
         )
 
+    def _draw(self, reach: int) -> Values:
+        """In fp64, every input moved at random by up to `reach` of its own unit roundoffs."""
+        moved, profiles = {}, self.comparison.profiles
+        for name, tensor in tensors_in(self.values).items():
+            if is_float(tensor.dtype) and not (name in profiles and profiles[name].mask):
+                most = min(reach * self._roundoff(tensor.dtype), 0.25)
+                factors = np.asarray(self.random.uniform(1 - most, 1 + most, tensor.shape))
+                moved[name] = tensor.to(torch.float64, copy=True).mul_(torch.from_numpy(factors))
+        return moved
+
     def _moved(self, reach: int, count: int) -> list[Values]:
-        """r with every input moved at random, by up to `reach` of its own unit roundoffs."""
-        draws, profiles = self.draws[reach], self.comparison.profiles
+        """r on that many draws."""
+        draws = self.draws[reach]
         for _ in range(count - len(draws)):
-            moved = {}
-            for name, tensor in tensors_in(self.values).items():
-                if is_float(tensor.dtype) and not (name in profiles and profiles[name].mask):
-                    most = min(reach * self._roundoff(tensor.dtype), 0.25)
-                    factors = np.asarray(self.random.uniform(1 - most, 1 + most, tensor.shape))
-                    moved[name] = tensor.to(torch.float64, copy=True).mul_(
-                        torch.from_numpy(factors)
-                    )
             with suppress(RefusedError):  # as when a number that it asserts has moved
-                draws.append(self._exact(moved).outputs)
+                draws.append(self._exact(self._draw(reach)).outputs)
         return draws
 
     def _with_special(self, kind: str, value: float) -> Values:

@@ -56,7 +56,7 @@ def exported_test(
     for name in tensors.keys() & set(comparison.differentiated):
         tensors[name].requires_grad_()
     args, keywords = example.arguments(values | tensors)
-    own = weights_of(modules_of(function, lambda: None), with_buffers=True)
+    own = weights_of(modules_of(function, lambda: None))
     names = {side.weights[one]: name for name, one in own.items() if one in side.weights}
     trial_data: dict[str, Any] = {"args": args, "kwargs": keywords, "tensors": tensors}
     origin, device = origin or _origin(function, trial_data), "cuda" if is_on_device else "cpu"

@@ -9,7 +9,7 @@ import torch
 
 from ulpgate.gpu.ptx.kernel import KernelError
 from ulpgate.programs.torch.operators import eager_mode
-from ulpgate.programs.torch.weights import Borrowing, modules_of, paired, weights_of
+from ulpgate.programs.torch.weights import Borrowing, is_learned, modules_of, paired, weights_of
 from ulpgate.tensors.arguments import Values
 from ulpgate.tensors.formats import are_identical, is_float
 from ulpgate.tensors.sides import RefusedError, Run, Side
@@ -45,12 +45,12 @@ def pair_weights(sides: dict[str, Side], taken: set[str], run: Runner) -> Pairin
             with suppress(KernelError):
                 run(side, {})
 
-        found = weights_of(modules_of(side.program.function, example), with_buffers=True)
+        found = weights_of(modules_of(side.program.function, example))
         return {f"self.{name}" if name in taken else name: one for name, one in found.items()}
 
     own = weights(sides["baseline"])
     values = {name: tensor.detach().cpu() for name, tensor in own.items()}
-    every = [name for name, one in own.items() if isinstance(one, torch.nn.Parameter)]
+    every = [name for name, one in own.items() if is_learned(name, one)]
     parameters = [name for name in every if is_float(own[name].dtype)]
     ready = {
         "baseline": replace(sides["baseline"], weights={one: name for name, one in own.items()})

@@ -17,7 +17,7 @@ from ulpgate.tensors.yardstick import Regression
 Mapper = Callable[[Iterable[Recipe]], Iterator[Trial]]  # judges recipes, in order
 # In units of `Exact.work`: for all trials, for the example at its own size, and for a long one.
 _TOTAL_WORK, _OWN_WORK, _LONG_WORK = 1 << 30, 1 << 28, 1 << 25
-_LEAST_TRIALS = 24
+_LEAST_TRIALS, _TILE = 24, 64
 # Past the longest usual block. Triton would take minutes to compile one for the longer.
 _LONGEST, _LONGEST_SIMULATED = 16_411, 4_099
 _NEAR, _PUSHED = 0.5, 3
@@ -118,7 +118,12 @@ class Search:
                 longest[group] = self._longer(group, example) or longest.get(group, ())
             self._run(Recipe((), one, self.options.seed) for one in longest.values() if one)
         shift = self.planner.of_all("offset", 1)
-        self._run(Recipe(shift, one, self.options.seed) for one in longest.values() if one)
+        for group, sizes in longest.items():
+            # These are whole tiles, where the first were ragged, so a fast path is long too.
+            size = dict(sizes).get(group.axes[0], 0)
+            whole = -(-size // _TILE) * _TILE if size > _TILE and size % group.size else size
+            sizes = tuple((dict(sizes) | dict(group.at(whole))).items())
+            self._run([Recipe(shift, sizes, self.options.seed)] if size else [])
 
     def _longer(self, group: Group, example: Trial) -> Sizes:
         """As long as the work allows, which is taken to be quadratic until two trials tell."""

@@ -16,6 +16,7 @@ from ulpgate.tensors.sizes import Group, Sizes, elements_at, halved, smallest
 COTANGENT = "the cotangent"
 Changes = tuple[Change, ...]
 _LONG, _OUTLIER = 520, 9  # a size past usual tiles; the level of a massive activation
+_TILE, _VECTOR = 256, 8  # elements
 _MOST_APART = 3  # parameters that get trials of their own
 _COMBINED_SHARE = 0.1
 
@@ -103,6 +104,7 @@ def _of_floats(name: str, profile: Profile, rank: int) -> list[Changes]:
         one("scale", top // 2, when=top > 1),
         one("ramp", middle),
         mask("first half"),
+        one("constant", EVERYDAY, -1),  # below the -1e4 that often stands in for -inf
         one("offset", middle),
         one("zeros", axis=0, place="first"),
         one("transposed" if rank > 1 else "stepped"),
@@ -214,7 +216,11 @@ class Planner:
         ones = [group.at(1) for group in self.groups if group.size > 1]
         longs = [self.lengthened(one, _ragged(max(4 * one.size, _LONG))) for one in self.groups]
         shorts = [group.at(_ragged(group.size // 2 - 2)) for group in self.groups if group.size > 7]
-        for sizes in filter(None, [ragged, *firsts, *ones, *longs]):
+        # Fast paths are taken only by whole tiles, or by whole vectors with a tile left ragged.
+        wide = [group for group in self.groups if not group.is_batch]
+        tiled = [self.lengthened(one, max(2 << one.size.bit_length(), _TILE)) for one in wide]
+        vectors = [one.at(_VECTOR * (one.size // _VECTOR + 1 | 1)) for one in wide if one in atoms]
+        for sizes in filter(None, [ragged, *firsts, *ones, *longs, *tiled]):
             yield Recipe(sizes=sizes)
         # A kernel's padding shows once real values lie all on one side of it.
         for changes in (
@@ -223,7 +229,9 @@ class Planner:
             self.of_all("scale", 6),
         ):
             yield Recipe(changes, ragged)
-        yield from (Recipe(sizes=sizes) for sizes in shorts)
+        yield from (Recipe(sizes=sizes) for sizes in (*vectors, *shorts))
+        # A count that is off by one shows most here, and a variance of one value does not exist.
+        yield from (Recipe(sizes=group.at(3)) for group in atoms if group.size > 3)
 
     def recipes(self, count: int) -> list[Recipe]:
         by_size = list(self.size_recipes()) if self.groups else []

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ulpgate.schema.comparison import (
-    TrialWitness,
-)
+from ulpgate.schema.comparison import TrialWitness
+from ulpgate.schema.report import Severity
 from ulpgate.tensors.arguments import tensors_in
-from ulpgate.tensors.blame import blame
+from ulpgate.tensors.blame import Culprit, blame
 from ulpgate.tensors.comparison import Comparison, Trial
 from ulpgate.tensors.export import exported_test
 from ulpgate.tensors.formats import copy_of
@@ -42,7 +41,8 @@ def witness_of(
         from ulpgate.tensors.reproduction import request_for  # which loads the whole engine
 
         request = request_for(comparison, trial, values, found, culprit)
-    judgement = comparison.judge(mildest, is_kept=True).judgements.get(found.output)
+    uncut = comparison.judge(mildest, is_kept=True)
+    judgement = uncut.judgements.get(found.output)
     ratios = judgement.ratios if judgement else None
     witness = TrialWitness(
         recipe=mildest.words() + (", cut down" if recipe != mildest else ""),
@@ -55,14 +55,16 @@ def witness_of(
         reference=found.values[2],
         cause=found.cause,
         culprit=culprit.text,
-        line=culprit.line,
+        line=culprit.location.line if culprit.location else None,
         reason=culprit.reason,
         request=request,
         error_map=None if ratios is None else error_map(ratios),
         test=exported_test(comparison, trial, values, found, origin),
     )
     witness._rebuild = partial(_arguments, comparison, recipe)
-    return witness, _headline(trial, found, mildest, witness)
+    # The headline's figures must be those of the trial that it names.
+    named = (uncut, seen) if (seen := shown(uncut, found)) else (trial, found)
+    return witness, _headline(found.severity, *named, culprit)
 
 
 def _arguments(
@@ -90,20 +92,14 @@ def _harm(trial: Trial, found: Regression) -> str:
     return f"{given:.{digits}g} for {exact:.{digits}g}{place}"
 
 
-def _headline(trial: Trial, found: Regression, recipe: Recipe, witness: TrialWitness) -> str:
-    when = "on the example" if (words := recipe.words()) == Recipe().words() else f"once {words}"
-    start = f"{found.severity}: {_harm(trial, found)} {when}"
-    header = re.search(rf"line {witness.line}( of \S*\w)", witness.reason)
-    line = f" (line {witness.line}{header[1] if header else ''})" if witness.line else ""
-    reason = (
-        witness.reason.partition(", at line")[0].partition(" (")[0]
-        if trial.launches
-        else witness.reason
-    )
-    because = (
-        f", because {reason}{line if line.strip(' ()') not in reason else ''}" if reason else ""
-    )
-    for longest in (_LONGEST_HEADLINE, 48, 32):
+def _headline(severity: Severity, trial: Trial, found: Regression, culprit: Culprit) -> str:
+    words = trial.recipe.words()
+    when = "on the example" if words == Recipe().words() else f"once {words}"
+    start = f"{severity}: {_harm(trial, found)} {when}"
+    line = f" ({culprit.location})" if culprit.location else ""
+    reason = culprit.gist or culprit.reason
+    because = f", because {reason}{line}" if reason else ""
+    for longest in (_LONGEST_HEADLINE, 48, 32, 16):
         quoted = re.sub(rf"`([^`]{{{longest}}})[^`]{{4,}}`|`[^`]*`", _cut_short, because)
         if len(start + quoted) < _LONGEST_HEADLINE:
             return f"{start}{quoted}."

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ulpgate.approximations.numbers.formats import Array
+from ulpgate.gpu.ptx.kernel import Location
 from ulpgate.schema.comparison import Accuracy, ErrorMap, TensorCause
 from ulpgate.schema.report import Severity
 from ulpgate.tensors.formats import Tensor, extremes, major_limit, unit_roundoff, values_of
@@ -19,6 +20,15 @@ NOT_FINITE = ("overflow", "domain", "leaked_nan")  # causes
 _FEW_ELEMENTS, _SHORT_ROW = 64, 8
 _DISTINCT_FOR_BIAS = 1000
 _MAP_TILES = 32, 64
+_FP64_NOISE = 2.0**-40  # relative, after a few operations
+
+
+class Fault(NamedTuple):
+    """A `KernelError` without its traceback, which would keep a trial's tensors alive."""
+
+    cause: str
+    location: Location | None
+    source: str
 
 
 class Regression(NamedTuple):
@@ -28,7 +38,7 @@ class Regression(NamedTuple):
     place: tuple[int, ...] = ()  # an index into that output
     values: tuple[float | None, ...] = (None, None, None)  # the candidate's, the baseline's and r
     detail: str = ""  # a clause, for a fault or a wrong shape
-    line: int | None = None
+    fault: Fault | None = None
 
 
 class Judgement(NamedTuple):
@@ -52,7 +62,7 @@ class Results:
     exact: Tensor
     moved: Sequence[Tensor]
     doubt: float = 0.0  # an error that r itself may have
-    unfused: Tensor | None = None  # the baseline again, whose error counts where it is larger
+    reruns: Sequence[Tensor] = ()  # the baseline's errors with other luck; the largest counts
 
     def regression(self, cause: TensorCause, severity: Severity, flat: Any) -> Regression:
         index = tuple(map(int, np.unravel_index(int(flat), self.baseline.shape)))
@@ -87,11 +97,11 @@ def judge_floats(
         found += [results.regression("lost_nan", "edge", at) for at in lost[:1]]
     error -= exact
     explained -= exact
-    if results.unfused is not None and results.unfused.shape == results.baseline.shape:
-        other = _rows(results.unfused) - exact
+    for other in map(_rows, results.reruns):
         np.copyto(explained, other, where=np.isfinite(other) & (np.abs(other) > np.abs(explained)))
     moves = _root_mean_square([_rows(moved) - exact for moved in results.moved])
-    is_judged = np.isfinite(explained) & np.isfinite(moves) & (np.abs(exact) <= largest)
+    fits = np.abs(exact) / largest <= 1 + _FP64_NOISE
+    is_judged = np.isfinite(explained) & np.isfinite(moves) & fits
     if not (count := int(is_judged.sum())):
         return Judgement(found, is_judged=needs_nan is not None and bool(np.isnan(exact).any()))
     if count < is_judged.size:
@@ -104,12 +114,13 @@ def judge_floats(
     rows = np.maximum(np.sqrt(squares.max(axis=0) / counts), whole / 4)
     each = np.maximum(np.maximum(np.abs(explained, out=explained), moves), rounding, out=rounding)
     np.maximum(each, np.maximum(rows, whole)[:, None], out=each)
+    is_held = moves <= largest * _FP64_NOISE
     del explained, moves
     if not (is_finite := np.isfinite(error)).all():
-        # Next to the format's limit, a rounding may go either way.
-        wrong = np.flatnonzero(
-            ~is_finite & (np.abs(exact) + np.minimum(4 * each, largest / 8) < largest)
-        )
+        # Next to the format's limit, a rounding may go either way, unless a clamp holds r there.
+        share = max(1 / 8, 4 * (roundoff - unit_roundoff(results.baseline.dtype)))
+        may_overflow = largest - np.abs(exact) <= np.minimum(4 * each, largest * share)
+        wrong = np.flatnonzero(~is_finite & is_judged & (is_held | ~may_overflow))
         is_nan = len(wrong) and np.isnan(error.flat[wrong[0]])
         cause: TensorCause = "domain" if is_nan else "overflow"
         cause = "leaked_nan" if is_nan and needs_nan is not None else cause

@@ -179,12 +179,17 @@ def sound_programs(dtype):
             lambda x: x.var(-1),
             rows,
         ),
+        "divergence": (widened(divergence), divergence, made((12, 96), (12, 96))),
         "cosine": (
             widened(lambda a, b: (F.normalize(a, eps=1e-8) * F.normalize(b, eps=1e-8)).sum(-1)),
             lambda a, b: F.cosine_similarity(a.float(), b.float()).to(a.dtype),
             made((70, 64), (70, 64)),
         ),
     }
+
+
+def divergence(a, b):
+    return (a.softmax(-1) * (a.log_softmax(-1) - b.log_softmax(-1))).sum(-1)
 
 
 def padded_maximum(x):
@@ -229,7 +234,12 @@ def broken_programs():
             lambda x: F.rms_norm(x, x.shape[-1:], eps=1e-6),
             rows,
         ),
-        "biased variance": ("major", lambda x: x.var(-1, correction=0), lambda x: x.var(-1), rows),
+        "biased variance": (
+            "critical",
+            lambda x: x.var(-1, correction=0),
+            lambda x: x.var(-1),
+            rows,
+        ),
         "tanh for erf": (
             "major",
             lambda x: F.gelu(x, approximate="tanh"),
@@ -298,6 +308,42 @@ def broken_programs():
             lambda a, b: stepwise_product(a, b, BRAIN),
             torch.matmul,
             normal(BRAIN, (16, 160), (160, 24)),
+        ),
+        "no saturation": (
+            "critical",
+            torch.mul,
+            lambda a, b: (a.float() * b.float()).clamp(-65504, 65504).half(),
+            pair,
+        ),
+        "no saturation in fp8": (
+            "critical",
+            lambda x: x.to(torch.float8_e4m3fnuz),
+            lambda x: x.clamp(-240, 240).to(torch.float8_e4m3fnuz),
+            rows,
+        ),
+        "a finite mask": (
+            "critical",
+            lambda x, keep: x.masked_fill(~keep, -1e4).softmax(-1),
+            lambda x, keep: x.masked_fill(~keep, -math.inf).softmax(-1),
+            (*normal(SINGLE, (8, 128)), torch.ones(8, 128, dtype=torch.bool).tril(20)),
+        ),
+        "a fast path for vectors": (
+            "critical",
+            lambda x: row_sum(x[:, : x.shape[1] // 32 * 32] if x.shape[1] % 8 == 0 else x),
+            row_sum,
+            rows,
+        ),
+        "a fast path for tiles": (
+            "critical",
+            lambda x: row_sum(x[:, :128] if x.shape[1] % 128 == 0 else x),
+            row_sum,
+            normal(HALF, (8, 100)),
+        ),
+        "a fast path of one block": (
+            "critical",
+            lambda x: row_sum(x[:, :8192] if x.shape[1] % 16 == 0 else x),
+            row_sum,
+            rows,
         ),
         "at or above zero": ("critical", lambda x: x >= 0, lambda x: x > 0, rows),
     }

@@ -206,6 +206,44 @@ def test_parameters_are_copied_across_and_varied(wrap, uses_weight, severity):
     assert (candidate.gain.tolist(), baseline.weight.tolist()) == ([0] * 32, [1] * 32)
 
 
+@pytest.mark.parametrize(("share", "severity"), [(1, None), (0, "critical")])
+def test_a_new_norms_statistics_are_varied(share, severity):
+    class Folded(nn.BatchNorm1d):
+        def forward(self, x):
+            scale = self.weight * (self.running_var + self.eps).rsqrt()
+            return (x - share * self.running_mean) * scale + self.bias
+
+    sides = {"candidate": Folded(8).eval(), "baseline": nn.BatchNorm1d(8).eval()}
+    report = compare(**sides, args=normal(SINGLE, (20, 8)), backward=True, trials=50)
+    assert (report.severity, report.warnings) == (severity, [])
+    swept = ulpgate.evaluate(**sides, dtype="fp32", length=8, samples=64, ranges={"x": [-4, 4]})
+    assert (swept.severity == "critical") == bool(severity)
+
+
+def test_a_headline_gives_the_figures_of_the_trial_that_it_names():
+    x = torch.ones(8, 64)
+    report = compare(lambda x: 2 * x.sum(-1), lambda x: x.sum(-1), x, vary=[])
+    assert report.headline.startswith("critical: 128 for 64 on the example")
+    assert report.witnesses[0].shapes == {"x": [1, 1]}
+
+
+def test_the_luck_of_the_baseline_does_not_decide():
+    class Softmax(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(weights := x.softmax(-1))
+            return weights
+
+        @staticmethod
+        def backward(context, given):
+            (weights,) = context.saved_tensors
+            return weights * (given - (given * weights).sum(-1, keepdim=True))
+
+    args = normal(SINGLE, (12, 96), seed=5)
+    report = compare(Softmax.apply, lambda x: x.softmax(-1), args, backward=True)
+    assert report.verdict == "likely_safe", report.headline
+
+
 def test_a_function_may_borrow_the_baselines_parameters():
     layer, args = nn.Linear(16, 8), normal(SINGLE, (4, 16))
     report = compare(

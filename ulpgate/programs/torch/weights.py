@@ -28,14 +28,18 @@ def modules_of(function: Callable[..., Any], example: Callable[[], Any]) -> list
     return [module for module in modules if module not in inside]
 
 
-def weights_of(modules: list[Any], with_buffers: bool = False) -> Weights:
+def weights_of(modules: list[Any]) -> Weights:
     weights = {}
     for number, module in enumerate(modules):
-        buffers = module.named_buffers() if with_buffers else ()
-        for name, tensor in (*module.named_parameters(), *buffers):
+        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
             prefix = f"{number}." if len(modules) > 1 else ""
             weights[prefix + name.replace("_orig_mod.", "")] = tensor
     return weights
+
+
+def is_learned(name: str, tensor: Any) -> bool:
+    """Training changes a norm's statistics too. Other buffers may be constants of the code."""
+    return isinstance(tensor, torch.nn.Parameter) or name.endswith(("running_mean", "running_var"))
 
 
 def paired(first: Weights, second: Weights) -> dict[str, str]:

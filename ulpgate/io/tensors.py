@@ -21,6 +21,7 @@ import numpy as np
 from ulpgate.approximations.errors import suggestion
 from ulpgate.approximations.numbers.formats import Array, numpy_type
 from ulpgate.schema.arrays import check_real
+from ulpgate.schema.numbers import counted
 
 MAX_BYTES = 16 << 30  # of one tensor, unpacked
 _MAX_HEADER = 100_000_000  # the safetensors format's own limit
@@ -207,7 +208,12 @@ class _Reader:
         except (ValueError, RecursionError):
             raise ValueError("the header is damaged: it is not JSON") from None
         names = self.choose([name for name in header if name != "__metadata__"])
-        return {name: self.described(name, header[name], 8 + length) for name in names}
+        arrays = {name: self.described(name, header[name], 8 + length) for name in names}
+        # The format has no checksum, but its tensors must end where the file does.
+        if spare := self.size - 8 - length - max(map(_end_of, header.values()), default=0):
+            cause = f"has {counted(spare, 'byte')} in no tensor" if spare > 0 else "is truncated"
+            raise ValueError(f"the file {cause}")
+        return arrays
 
     def described(self, name: str, description: Any, data_start: int) -> Array:
         match description:
@@ -220,3 +226,10 @@ class _Reader:
                     self.file.seek(min(data_start + start, self.size))
                     return self.mapped(self.file, self.size, dtype, shape)
         raise ValueError(f"the header is damaged: the type, shape and place of '{name}' disagree")
+
+
+def _end_of(description: Any) -> int:
+    match description:
+        case {"data_offsets": [_, int(end)]}:
+            return end
+    return 0

@@ -271,6 +271,9 @@ def _unpacked(proto: Any) -> Model:
     for original in graph.node:
         node = onnx.NodeProto()
         node.CopyFrom(original)  # a part would hold on to the whole proto's memory
+        for name in (node.name, node.op_type, node.domain, *node.input, *node.output):
+            if isinstance(name, bytes):  # as protobuf gives text that is not UTF-8
+                raise RequestError("model", f"it is damaged: the name {name!r:.60} is not UTF-8")
         if node.domain == "ai.onnx":
             node.domain = ""
         if not node.name or node.name in taken:

@@ -13,6 +13,7 @@ from ulpgate.scanning.sessions import OnnxValue
 RUINED_ERROR = {"fp16": 0.25, "bf16": 0.5}
 _LEAST_WRONG = 0.1  # a relative error
 _LOST_VARIATION = 0.8  # the error's standard deviation, over that of the values
+_LEAST_VARIATION = {"fp16": 0.01, "bf16": 0.03}  # relative; well above the format's rounding
 # Dead units and a softmax's tail lie below this, times the largest value if that is under 1.
 _NEGLIGIBLE = 2.0**-14
 _FP16_FAINT = 2.0**-21  # below this, fp16's own rounding is 6% or more
@@ -35,7 +36,8 @@ class Ruin:
 
 def find_ruin(got: OnnxValue, wanted: OnnxValue, dtype: str) -> Ruin | None:
     """A slice is ruined if its error in the 2-norm is past `RUINED_ERROR`, or if it is past 0.1
-    and the slice has lost its variation, as scores do that all become 0.5.
+    and as large as the slice's variation, or if that variation is gone, as from scores that all
+    become 0.5.
 
     Changes of shape, and values that are not finite, are left to the tensor's norm.
     """
@@ -51,7 +53,8 @@ def find_ruin(got: OnnxValue, wanted: OnnxValue, dtype: str) -> Ruin | None:
     floor = max(_NEGLIGIBLE * unit, _FP16_FAINT if dtype == "fp16" else 0)
     is_live = sizes > floor
     is_wrong = np.abs(errors) > np.where(is_live, _LEAST_WRONG * sizes, _LEAST_WRONG * limit * unit)
-    if not (is_wrong.any() and is_live.any()):
+    is_off = is_live & (np.abs(errors) > _LEAST_VARIATION[dtype] * sizes)
+    if not ((is_wrong.any() or is_off.any()) and is_live.any()):
         return None
     # Integers flip at a near tie, so one of them alone shows nothing.
     typical = np.quantile(sizes[is_live], 0.75) if is_float else np.inf
@@ -65,11 +68,19 @@ def find_ruin(got: OnnxValue, wanted: OnnxValue, dtype: str) -> Ruin | None:
         if is_glaring.any():
             are_most = 2 * wrong > is_live.sum(axes, np.int32, keepdims=True)
             is_clear = are_many | (are_most & is_glaring.any(axes, keepdims=True))
-        if not is_clear.any():
+        length = wanted.size // wrong.size
+        are_off = 2 * is_off.sum(axes, np.int32, keepdims=True) > max(length, 2 * _SHORTEST_LINE)
+        if not (is_clear.any() or are_off.any()):
             continue
         (error, noise), (size, variation) = _moments(errors, axes), _moments(wanted, axes)
         ratios = error / np.maximum(size, floor)
         is_flat = are_many & (ratios > _LEAST_WRONG) & (noise > _LOST_VARIATION * variation)
+        if are_off.any():
+            is_flat |= (
+                are_off
+                & (variation > _LEAST_VARIATION[dtype] * size)
+                & (_moments(wanted + errors, axes)[1] < (1 - _LOST_VARIATION) * variation)
+            )
         is_ruined = is_clear & (ratios > limit) | is_flat
         if count := int(np.count_nonzero(is_ruined)):
             at = np.unravel_index(np.where(is_ruined, ratios, -1).argmax(), ratios.shape)

@@ -129,6 +129,14 @@ def test_a_damaged_safetensors_header_is_reported(tmp_path, entry, cause):
         load_tensor(tmp_path / "x")
 
 
+def test_a_byte_that_shifts_a_safetensors_file_is_reported(tmp_path):
+    path = written(tmp_path, "x.safetensors", VALUES)
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-9] + b"\r" + whole[-9:])
+    with pytest.raises(ValueError, match="1 byte in no tensor"):
+        load_tensor(path)
+
+
 def test_a_missing_file_and_complex_values_are_reported(tmp_path):
     with pytest.raises(ValueError, match="No such file"):
         load_tensor(tmp_path / "x.npy")

@@ -58,6 +58,12 @@ def test_indices_are_never_changed_to_fit_and_the_node_that_fails_is_named():
     [
         (b"", "no outputs"),
         (models.clean()[0].SerializeToString()[:-2000], "truncated or damaged"),
+        (
+            build("named = Neg(x) y = Neg(named)")
+            .SerializeToString()
+            .replace(b"named", b"n\xffmed"),
+            "is not UTF-8",
+        ),
         (b"PK\x03\x04 a checkpoint", "export it"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("no such file.onnx", "cannot read"),

@@ -39,6 +39,7 @@ def detector(rows, scores, ending, spread=1.0):
     [
         (200, 16, 1, "y = Identity(joined)"),
         (200, 16, 0.3, "y = Identity(joined)"),  # the scores are within 0.15 of 0.5 anyway
+        (200, 16, 0.08, "y = Identity(joined)"),  # or within 0.05
         (200, 1, 1, "y = Identity(joined)"),
         (4, 16, 1, "y = Identity(joined)"),
         (1, 16, 1, "y = Identity(joined)"),

@@ -164,7 +164,7 @@ class _Judgement:
         other = passing_outcome(self.runner, worst) if run is self else run.case
         if not other or not (witness := worst_witness(run.source, [worst])):
             return None
-        outcome = "".join(side.outcome for side in other.sides)
+        outcome = next(side.outcome.phrase for side in other.sides if side.outcome)
         clause = "it fails nominally, but not under" if run is self else "it fails under"
         return f"{clause} {outcome}", witness
 

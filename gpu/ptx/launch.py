@@ -41,6 +41,17 @@ class Outcome(NamedTuple):
     choice: int = 0
 
     @property
+    def is_of_device(self) -> bool:
+        """As opposed to a choice made in compiling or launching one kernel."""
+        return self.subject in UNITS
+
+    @property
+    def phrase(self) -> str:
+        if self.subject == "autotuning":
+            return f"`autotune`'s configs[{self.choice}]"
+        return f"another outcome of {self.topic}"
+
+    @property
     def topic(self) -> str:
         others = {"fusing": "fusing products with sums", "atomics": "the order of atomics"}
         unit = f"{self.subject}.approx" if self.subject in UNITS else self.subject

@@ -106,6 +106,11 @@ def test_a_lone_formula_may_not_give_nan_through_an_indeterminate_form(
     assert ["its own reference" in one.summary for one in (own, given)] == [True, False]
 
 
+def test_a_pole_that_is_nan_in_its_format_still_makes_an_indeterminate_form():
+    result = judged("x*log(x)", "fp8e4m3fn", ranges={"x": [0, 1]})
+    assert (result.severity, result.witnesses[0].inputs["x"]) == ("critical", 0)
+
+
 def test_one_operation_keeps_its_domain():
     result = judged("x/y", "fp8e5m2")
     assert (result.verdict, result.undefined) == ("safe", 2 * 248)
@@ -142,11 +147,21 @@ def test_a_masked_row_is_judged_where_the_baseline_has_a_value():
 @pytest.mark.parametrize(
     ("body", "fields"), [("softmax(x)", {"length": 8, "samples": 64}), ("x/abs(x)", {})]
 )
-@pytest.mark.parametrize("guard", ["nan_to_num({})", "p = {}; where(isnan(p), 0, p)"])
+@pytest.mark.parametrize(
+    "guard",
+    [
+        "nan_to_num({})",
+        "p = {}; where(isnan(p), 0, p)",
+        "p = {}; where(p != p, 0, p)",
+        "p = {}; where(p == p, p, 0)",
+    ],
+)
 def test_a_guard_in_the_reference_must_be_kept_too(guard, body, fields):
     bare, guarded = ({"formula": text, **WIDE} for text in (body, guard.format(body)))
     assert judged(bare, reference=guarded["formula"], **fields).severity == "critical"
-    assert judged(guarded, reference=guarded["formula"], **fields).severity is None
+    kept = judged(guarded, reference=guarded["formula"], **fields)
+    assert kept.verdict in ("safe", "likely_safe")
+    assert "nan_dropped" not in [warning.code for warning in kept.warnings]
 
 
 def test_a_lone_softmax_need_not_guard_a_wholly_masked_row():

@@ -46,3 +46,11 @@ def test_a_failure_under_every_outcome_needs_no_fast_reference():
     kernel = {"cuda": source, "launch": {"block": 1, "args": {"out": "result"}}}
     result = judged(kernel, "fp32", reference="logsumexp(x) - amax(x)", points={"x": [[1e8, 1e8]]})
     assert (result.severity, result.witnesses[0].reference[:5]) == ("critical", "0.693")
+
+
+@pytest.mark.parametrize("rewritten", ["return exp2f(x);", "float y = exp2f(x); return y;"])
+def test_both_sides_run_on_one_device(rewritten):
+    """`ex2.approx` may err either way, but it gives both sides the same bits."""
+    fields = NEAR_ONE | {"reference": "exp2(x)", "parity": True}
+    result = judged(function(rewritten), baseline=function("return exp2f(x);"), **fields)
+    assert result.verdict == "likely_safe"

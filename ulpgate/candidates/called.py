@@ -70,7 +70,7 @@ class Called(Candidate):
             replace(
                 self,
                 batches=replace(self.batches, gpu=replace(self.batches.gpu, outcome=outcome)),
-                outcome=_named(outcome),
+                outcome=outcome,
             )
             for outcome in self.outcomes
         ]
@@ -178,12 +178,6 @@ def _told(tail: Tail, things: str) -> str:
     share = "each input" if tail.period == 1 else f"one input in {tail.period:,}"
     place = f"from position {tail.positions[0]:,} on, in a call on {tail.size:,} {things}"
     return f"These figures have {share} run in the tail: {place}."
-
-
-def _named(outcome: Outcome) -> str:
-    if outcome.subject == "autotuning":
-        return f"`autotune`'s configs[{outcome.choice}]"
-    return f"another outcome of {outcome.topic}"
 
 
 def grid_inputs(grid: Grid) -> Columns:

@@ -109,7 +109,7 @@ def _harm(result: Result, case: Case, findings: Findings) -> tuple[str, str]:
             preset = "torch" if "torch" in result.verdicts else "strict"
             because = f"; within `{preset}`, or what rounding the inputs would cause"
         return _mild_errors(result, case, findings), because
-    if result.severity == "edge" and case.lengths and _is_explained(witness, case):
+    if is_ill_conditioned(result, case):
         because = ", where rounding the inputs moves the result as far"
     if not findings.extents:
         return f"{_outcome(witness, case)} {_place(witness, case)}", because
@@ -133,15 +133,18 @@ def _at_most(regressed: Statistics, is_exhaustive: bool) -> str:
     most = "at most" if is_exhaustive else "up to"
     in_ulps, error = (regressed.total(f"own_{unit}") for unit in ("ulp", "abs"))
     # Thousands of ULP would sound grave.
-    is_tiny = in_ulps > 100 and error < 1
+    is_tiny = in_ulps > (100 if error < 1 else 1e6)
     text = f"off by {most} {error * 1.05:.2g}" if is_tiny else f"{most} {ulps(in_ulps)}"
     if is_exhaustive and 0 < (size := regressed.total("own_result")) <= 0.01:
         text += f", only for results below 1e{math.floor(math.log10(size)) + 1}"
     return text
 
 
-def _is_explained(witness: Witness, case: Case) -> bool:
-    """Whether an `edge` witness is that for its conditioning, and not for extreme inputs."""
+def is_ill_conditioned(result: Result, case: Case) -> bool:
+    """Whether it is `edge` for that, and not for extreme inputs."""
+    if result.severity != "edge" or not case.lengths:
+        return False
+    witness = result.witnesses[0]
     row = _row(witness, case)
     exact = math.nan if witness.reference == "undecided" else float(witness.reference)
     is_gross = GROSS.atol + GROSS.rtol * abs(exact) < abs(witness.candidate - exact) < math.inf

@@ -190,6 +190,8 @@ def _meets_precondition(point: EvaluatedPoint) -> bool:
 
 def dropped_nan(runner: CaseRunner, points: list[EvaluatedPoint]) -> EvaluatedPoint | None:
     """A NaN input that the candidate alone turns into a number."""
+    if runner.case.guards_nan and not runner.case.sides[1:]:
+        return None
     for point in points or _rows_with_nan(runner):
         has_nan = any(np.isnan(value).any() for value in point.inputs.values())
         if has_nan and not math.isnan(point.results[0]) and not runner.case.output.is_integer:

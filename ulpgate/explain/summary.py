@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ulpgate.explain.headline import Findings, headline
+from ulpgate.explain.headline import Findings, headline, is_ill_conditioned
 from ulpgate.explain.wording import (
     PASSING,
     at_inputs,
@@ -59,7 +59,9 @@ def _faults(measures: Measures) -> str:
 
 def _how_bad(measures: Measures, case: Case) -> str:
     faults = f" ({_faults(measures)})" if _faults(measures) else ""
-    return f"{counted(measures.violations, noun(case))}, by up to {ulps(measures.max_ulp)}{faults}"
+    is_finite = measures.violations > measures.nan + measures.overflow + measures.missed_overflow
+    size = f", by up to {ulps(measures.max_ulp)}" if is_finite else ""
+    return f"{counted(measures.violations, noun(case))}{size}{faults}"
 
 
 def _verdict(result: Result, case: Case, findings: Findings) -> str:
@@ -126,7 +128,8 @@ def _failures(result: Result, case: Case, findings: Findings) -> Statements:
     clear = [family.name for family in result.families if family.is_clear]
     yield from (("family", text) for text in failing[:3])
     if failing and clear:
-        yield "family", f"These families of rows are clear: {', '.join(clear)}."
+        moved = ", once moved into the range" if case.least_row_magnitude else ""
+        yield "family", f"These families of rows are clear{moved}: {', '.join(clear)}."
     if result.safe_ranges and result.candidate.violations and not result.decided_ranges:
         yield "range", f"It is free of violations in {_ranges(result.safe_ranges, case)}."
 
@@ -151,7 +154,7 @@ def _unjudged(result: Result, case: Case, findings: Findings) -> Statements:
 def _advice(result: Result, case: Case) -> Iterator[str]:
     """The fields that would change the answer."""
     request, first = case.request, next(iter(result.witnesses), None)
-    if result.severity == "edge" and not request.parity:
+    if result.severity == "edge" and not request.parity and not is_ill_conditioned(result, case):
         yield "Only extreme inputs fail that badly; give `ranges` if your data has none."
     if first and result.severity in ("minor", "major") and not request.parity:
         sums = any(node.op in ("sum", "add", "sub") for node in case.reference.nodes)

@@ -140,6 +140,11 @@ class RowFamily:
             {min(float(size), reach) for size in sizes if size >= dtype.least_positive}
         ) or [reach]
 
+    def rows_beyond(self, least: float) -> str:
+        """Its name in a sentence, where the range has no magnitude below `least`."""
+        is_moved = least and self in (ZEROS, MOSTLY_ZEROS, TINY)
+        return f"{self.rows} moved into the range" if is_moved else self.rows
+
     def at(self, *levels: float) -> str:
         """A level, or the two ends of some, to follow "once" or "where"."""
         if self.parameter == "share masked":
@@ -167,6 +172,8 @@ class Cell:
 
 
 # fmt: off
+TINY = RowFamily("tiny", "rows of tiny values",
+                 lambda draw, size: draw.random.uniform(0.5, 1, draw.shape) * size)
 FAMILIES = (
     RowFamily("normal", "normally distributed rows", lambda draw, size: draw.normal() * size),
     RowFamily("uniform", "uniform rows", lambda draw, size: draw.random.uniform(
@@ -180,8 +187,7 @@ FAMILIES = (
     RowFamily("alternating", "rows of alternating signs", Draw.alternating),
     RowFamily("sorted", "sorted rows",
               lambda draw, size: np.sort(draw.normal()) * draw.centres(size)),
-    RowFamily("tiny", "rows of tiny values",
-              lambda draw, size: draw.random.uniform(0.5, 1, draw.shape) * size),
+    TINY,
     RowFamily("heavy tails", "heavy-tailed rows",
               lambda draw, size: draw.random.standard_cauchy(draw.shape) * size),
     RowFamily("masked", "masked rows",

@@ -1,6 +1,7 @@
 """Where each family of rows starts to fail, in the user's terms."""
 
 import math
+from dataclasses import replace
 from itertools import groupby
 from typing import Literal
 
@@ -22,7 +23,8 @@ _SYMPTOMS = {
 
 def family_reports(sweep: Sweep, cells: list[Cell]) -> list[Family]:
     """Failing families come first, the mildest onset leading."""
-    of_block = sweep.blocks.cells
+    of_block, least = sweep.blocks.cells, sweep.runner.case.least_row_magnitude
+    cells = _moved_into_range(cells, least)
     statistics = sweep.statistics.grouped(of_block, len(cells))
     regressions = np.bincount(of_block, sweep.comparison().regressions(), len(cells))
     rows = np.bincount(of_block, sweep.blocks.counts)
@@ -64,7 +66,8 @@ def family_reports(sweep: Sweep, cells: list[Cell]) -> list[Family]:
             for at in own
         ]
         passed = "No regression" if judged[own].any() else "Nothing could be judged"
-        summary = f"On {family.rows} the result {told}." if told else f"{passed} on {family.rows}."
+        kind = family.rows_beyond(least)
+        summary = f"On {kind} the result {told}." if told else f"{passed} on {kind}."
         reports.append(
             Family(
                 name=family.name,
@@ -84,6 +87,18 @@ def family_reports(sweep: Sweep, cells: list[Cell]) -> list[Family]:
             abs(math.log(report.onset or 1)),
         ),
     )
+
+
+def _moved_into_range(cells: list[Cell], least: float) -> list[Cell]:
+    """Rows that are too small for the range are added to its near end."""
+    sized = [cell for cell in cells if cell.family.parameter == "magnitude"]
+    reach = max([least, *(cell.level for cell in sized)])
+    return [
+        replace(cell, level=min(least + cell.level, reach))
+        if cell.family.parameter == "magnitude" and cell.level < least
+        else cell
+        for cell in cells
+    ]
 
 
 def _direction(

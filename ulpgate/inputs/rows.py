@@ -101,7 +101,8 @@ class RowSearch(InputSource):
         return np.array([cell.extremity for cell in self._cells])[blocks.cells]
 
     def origin(self, cell: int) -> str:
-        return f"a {self._cells[cell].family.rows.replace('rows', 'row')}"
+        rows = self._cells[cell].family.rows_beyond(self.case.least_row_magnitude)
+        return f"a {rows.replace('rows', 'row')}"
 
     def families(self, sweep: Sweep) -> list[report.Family]:
         return family_reports(sweep, self._cells)

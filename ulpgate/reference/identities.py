@@ -37,6 +37,8 @@ _IDENTITIES = (
     ("log(1 + a)", "log1p(a)"),
     ("log(1 - a)", "log1p(-a)"),
     ("log(exp(a))", "a"),
+    ("a != a", "isnan(a)"),  # two enclosures of one value would overlap for ever
+    ("a == a", "not isnan(a)"),
     _where_close("sqrt(a) - sqrt(b)", "(a - b)/(sqrt(a) + sqrt(b))"),
     _where_close("1/sqrt(a) - 1/sqrt(b)", "(b - a)/(b*sqrt(a) + a*sqrt(b))"),
     _where_close("cbrt(a) - cbrt(b)", "(a - b)/(cbrt(a*a) + cbrt(a*b) + cbrt(b*b))"),

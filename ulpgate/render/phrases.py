@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from ulpgate.render.document import code
 from ulpgate.schema.fields import CODE_FIELDS
-from ulpgate.schema.numbers import few_digits
+from ulpgate.schema.numbers import counted, few_digits
 from ulpgate.schema.report import Report, Result, Witness, Worst
 from ulpgate.schema.request import ROLES
 from ulpgate.schema.tolerance import Tolerance
@@ -134,9 +134,11 @@ def conditions(result: Result, report: Report) -> dict[str, str]:
 
 def extent(result: Result) -> str:
     """How much was judged, and where."""
-    counted = f"{result.inputs:,} {'outputs' if result.length else 'inputs'}"
+    judged = counted(result.inputs, "output" if result.length else "input")
     if result.stopped_early:
-        counted = "until the first regression that fails the gate, so counts are of a part"
-    else:
-        counted = f"all {counted}" if result.exhaustive else f"a sample of {counted}"
-    return f"{counted}, {'simulated ' * result.simulated}on the {result.backend}"
+        judged = "until the first regression that fails the gate, so counts are of a part"
+    elif not result.exhaustive:
+        judged = f"a sample of {judged}"
+    elif result.inputs > 1:
+        judged = f"all {judged}"
+    return f"{judged}, {'simulated ' * result.simulated}on the {result.backend}"

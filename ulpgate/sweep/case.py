@@ -84,6 +84,12 @@ class Case:
         return self.sample_count * max([self.width, *self.lengths.values()])
 
     @property
+    def least_row_magnitude(self) -> float:
+        """Zero, unless the range of every row leaves it out."""
+        ends = (self.dtype.values(self.spans[name]).tolist() for name in self.lengths)
+        return float(min(max(low, -high, 0) for low, high in ends))
+
+    @property
     def is_long(self) -> bool:
         """Whether run time matters more than compile time."""
         return self.work >= _LONG_RUNNING
@@ -103,16 +109,21 @@ class Case:
         steps = sum(bool(node.args) and node.op not in CONVERSIONS for node in graph.nodes)
         if len(self.sides) == 1 and self.is_own_reference and steps > 1:
             return NanRule(graph, "finite" if is_given else "indeterminate")
-        return NanRule(graph, "always" if len(self.sides) == 1 and self._guards_nan() else "never")
+        return NanRule(graph, "always" if len(self.sides) == 1 and self.guards_nan else "never")
 
-    def _guards_nan(self) -> bool:
+    @cached_property
+    def guards_nan(self) -> bool:
         """Whether the reference ends by replacing NaN, though an exact value is never one."""
         if not self.request.reference:
             return False
         nodes = read(self.request.reference, self.request.varied()).graph.nodes
         last = next(node for node in nodes[::-1] if node.op not in ("cast", "type_as"))
-        test = nodes[last.args[0]] if last.op == "where" else last
-        return test.op == "isnan" and test is not last and test.args[0] != last.args[1]
+        if last.op != "where":
+            return False
+        test, if_true, if_false = nodes[last.args[0]], *last.args[1:]
+        if test.op in ("eq", "ne") and test.args[0] == test.args[1]:
+            return test.args[0] != (if_true if test.op == "ne" else if_false)
+        return test.op == "isnan" and test.args[0] != if_true
 
     def _nearest_formula(self) -> Graph | None:
         """The candidate's graph. For code that has none, the reference's formula stands in."""
@@ -126,11 +137,17 @@ class Case:
             return None
 
     def other_outcomes(self) -> list["Case"]:
-        """The case under each other behaviour that either side's code allows."""
+        """The case under each other behaviour that its code allows. Both sides share a device."""
+        is_same_code = self.sides[0].given == self.sides[-1].given
+        changed: dict[object, dict[str, Candidate]] = {}
+        for side in self.sides:
+            for other in side.other_outcomes():
+                is_shared = is_same_code or (other.outcome and other.outcome.is_of_device)
+                key = other.outcome, None if is_shared else side.role
+                changed.setdefault(key, {})[side.role] = other
         return [
-            replace(self, sides=[other if one is side else one for one in self.sides])
-            for side in self.sides
-            for other in side.other_outcomes()
+            replace(self, sides=[others.get(side.role, side) for side in self.sides])
+            for others in changed.values()
         ]
 
     def everyday_limit(self, name: str) -> float:

@@ -10,6 +10,7 @@ from ulpgate.approximations.language.graph import Node
 
 # From operands that are numbers, these give NaN only through 0/0, 0*inf, inf - inf or inf/inf.
 _ARITHMETIC = ("add", "sub", "mul", "div", "fma")
+_POLES_AT_ZERO = ("log", "log2", "log10", "rsqrt")
 
 
 class Followed(NamedTuple):
@@ -58,6 +59,8 @@ class NanOrigins:
             flags.append(~reduce(operator.or_, [value.is_nan() for value in values]))
         elif op == "div":  # in such a format an overflow is NaN too
             flags.append(values[0].eq(0) & values[1].eq(0))
+        elif op in _POLES_AT_ZERO and not node.format.has_infinity:  # NaN for an infinity
+            flags.append(values[0].eq(0))
         return Followed(result, reduce(operator.or_, flags) & result.value.is_nan(), is_finite)
 
     def pack(self, node: Node, item: Followed) -> list[Value]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from ulpgate.approximations.language.graph import Graph
 from ulpgate.approximations.numbers.formats import Array
@@ -12,6 +13,9 @@ from ulpgate.schema.blame import Blame
 from ulpgate.schema.implementation import Implementation
 from ulpgate.schema.report import WarningCode
 from ulpgate.sweep.blocks import Blocks, Columns
+
+if TYPE_CHECKING:
+    from ulpgate.gpu.ptx.launch import Outcome
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -32,7 +36,7 @@ class Candidate:
     is_simulated: bool = False
     is_sampled: bool = False  # some of its code sees only a share of the inputs
     is_thread_safe: bool = False  # `run` may be called from several threads at once
-    outcome: str = ""  # which of its other outcomes it is, as a phrase
+    outcome: Outcome | None = None  # which of its other outcomes it is
     arithmetic: str = ""  # a sentence that says where it ran, and what was assumed
     notes: tuple[str, ...] = ()  # sentences for the end of the summary
     environment: Mapping[str, str] = field(default_factory=dict)  # such as its compiler

@@ -15,7 +15,7 @@ export const MEANINGS = {
   safe: "No requested input breaks the tolerance. Each was run, or proved not to.",
   critical: "An infinite or gross error on an everyday input.",
   major: "On an everyday input, it also breaks PyTorch's tolerance, where the format has one.",
-  edge: "It would be critical or major, but only on very large or very small inputs.",
+  edge: "It would be critical or major, but only on extreme or ill-conditioned inputs.",
   minor: "Its regressions are neither critical, major nor edge.",
 };
 

@@ -121,3 +121,17 @@ def test_an_error_that_the_baseline_shares_in_a_failing_cell_is_not_quoted():
     assert float(re.search(r"up to ([\d.]+) ULP", result.headline)[1]) < 32
     assert result.candidate.everyday_max_ulp > 100
     assert result.witnesses[0].candidate != result.witnesses[0].baseline
+
+
+def test_rows_that_a_range_moves_are_named_as_they_are():
+    fields = {"length": 8, "samples": 256, "ranges": {"x": [99, 101]}}
+    result = judged("mean(x*x) - mean(x)**2", "bf16", reference="var(x)", **fields)
+    by_name = {family.name: family for family in result.families}
+    assert "moved into the range" in by_name["tiny"].summary
+    assert 99 <= by_name["normal"].onset <= 101
+
+
+def test_a_nan_alone_is_given_no_size_in_ulp():
+    result = judged({"formula": "x*x/x", "compute": "fp32"}, baseline="x", **UNIT)
+    assert (result.candidate.nan, result.candidate.violations) == (2, 2)
+    assert "up to 0 ULP" not in result.summary

@@ -218,7 +218,7 @@ class Planner:
         shorts = [group.at(_ragged(group.size // 2 - 2)) for group in self.groups if group.size > 7]
         # Fast paths are taken only by whole tiles, or by whole vectors with a tile left ragged.
         wide = [group for group in self.groups if not group.is_batch]
-        tiled = [self.lengthened(one, max(2 << one.size.bit_length(), _TILE)) for one in wide]
+        tiled = [self.lengthened(one, _whole_tiles(one.size)) for one in wide]
         vectors = [one.at(_VECTOR * (one.size // _VECTOR + 1 | 1)) for one in wide if one in atoms]
         for sizes in filter(None, [ragged, *firsts, *ones, *longs, *tiled]):
             yield Recipe(sizes=sizes)
@@ -229,7 +229,9 @@ class Planner:
             self.of_all("scale", 6),
         ):
             yield Recipe(changes, ragged)
-        yield from (Recipe(sizes=sizes) for sizes in (*vectors, *shorts))
+        # A count of tiles that is rounded up wrongly loses only a tail of one.
+        past = [self.lengthened(one, _whole_tiles(one.size) + 1) for one in wide if one in atoms]
+        yield from (Recipe(sizes=sizes) for sizes in filter(None, (*vectors, *shorts, *past)))
         # A count that is off by one shows most here, and a variance of one value does not exist.
         yield from (Recipe(sizes=group.at(3)) for group in atoms if group.size > 3)
 
@@ -275,6 +277,10 @@ class Planner:
             level = change.level + (step if change.level > 0 else -step)
             return change._replace(level=min(level, self.profiles[change.name].headroom))
         return change._replace(level=min(change.level + step, EVERYDAY - 1))
+
+
+def _whole_tiles(size: int) -> int:
+    return max(2 << size.bit_length(), _TILE)
 
 
 def _ragged(size: int) -> int:

@@ -339,6 +339,12 @@ def broken_programs():
             row_sum,
             normal(HALF, (8, 100)),
         ),
+        "a tail of one": (
+            "major",
+            lambda x: row_sum(x[:, : max(x.shape[1] + 126, 128) // 128 * 128]),
+            row_sum,
+            rows,
+        ),
         "a fast path of one block": (
             "critical",
             lambda x: row_sum(x[:, :8192] if x.shape[1] % 16 == 0 else x),

@@ -16,8 +16,8 @@ from ulpgate.schema.request import Range, Seed
 MAX_TRIALS = 100_000
 _TF32_BITS = 11
 TensorCause = Literal[
-    "fault", "shape", "overflow", "domain", "lost_nan", "leaked_nan", "integer", "wrong_value",
-    "rounding", "bias",
+    "fault", "shape", "overflow", "domain", "lost_nan", "leaked_nan", "lost_infinity", "integer",
+    "wrong_value", "rounding", "bias",
 ]  # fmt: skip
 
 

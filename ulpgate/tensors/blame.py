@@ -84,8 +84,8 @@ def blame(comparison: Comparison, trial: Trial, values: Values, found: Regressio
         if not is_float(output.dtype) or found.cause == "lost_nan":
             return Culprit()
         unrounded = shadow.of(output)[found.place].item()
-        is_mended = math.isfinite(unrounded) and not abs(unrounded - given) <= abs(
-            unrounded - exact
+        is_mended = unrounded == exact or (
+            math.isfinite(unrounded) and not abs(unrounded - given) <= abs(unrounded - exact)
         )
         if not math.isfinite(given):
             is_nan = math.isnan(given)

@@ -21,6 +21,7 @@ from ulpgate.schema.report import SEVERITIES_WORST_FIRST, Severity
 from ulpgate.tensors.arguments import Example, Values, elements_in, tensors_in
 from ulpgate.tensors.changes import EVERYDAY, KINDS, Profile, changed, signs_in
 from ulpgate.tensors.formats import Tensor, is_float, unit_roundoff, values_of
+from ulpgate.tensors.infinities import VAST, FiniteConstants, judge_infinities, scaled_down
 from ulpgate.tensors.sides import GRADIENT, RefusedError, Run, Side
 from ulpgate.tensors.sizes import resized, shapes_of
 from ulpgate.tensors.trials import COTANGENT, Recipe
@@ -42,7 +43,6 @@ _MANY_ELEMENTS = 1 << 20  # past it, one draw is as good as many
 _NEIGHBOURS = 3
 _LUCK = 4  # times a limit, up to which the baseline's luck may have decided
 _FP32_NOISE = 2.0**-18  # absolute, in terms of about 1
-_VERY_NEGATIVE = -1e30
 
 
 @dataclass
@@ -300,6 +300,8 @@ class _Judging:
             results = replace(results, doubt=self._doubt(), reruns=reruns)
         if "lost_nan" in causes or judgement.nearness > 1:
             judgement = judge_floats(results, roundoff, needs_nan, self.is_kept)
+        if not has_nan and judge_infinities(results):
+            judgement.regressions.extend(self._lost_infinities(results))
         if is_example and not judgement.regressions:
             return judgement._replace(regressions=judge_bias(results, roundoff))
         return judgement
@@ -399,13 +401,25 @@ class _Judging:
                 return np.asarray((high != low) & ((high == high) | (low == low)))
         return np.ones(wanted.shape, bool)
 
+    def _lost_infinities(self, results: Results) -> list[Regression]:
+        """A mask's threshold is a decision, so it gets the room that an integer does."""
+        name, draws = results.name, self._moved(ELEMENT_LIMIT, _DRAWS_FOR_INTEGERS)
+        is_meant = np.zeros(results.exact.shape, bool)
+        with suppress(RefusedError, KeyError, ValueError):
+            with FiniteConstants():
+                is_meant |= np.isfinite(values_of(self._exact().outputs[name]))
+            mild = {key: scaled_down(one) for key, one in self._draw(0).items()}
+            is_meant |= values_of(self._exact(mild).outputs[name]) == values_of(results.exact)
+        moved = self._results(name, results.candidate, results.baseline, draws)
+        return judge_infinities(moved or results, is_meant)
+
     @np.errstate(all="ignore")
     def _acts_as_mask(self) -> bool:
         """It must do what a very negative number does, and reach other results than its own."""
         if self.special["-inf"] == COTANGENT or self.exact.has_undefined_integers:
             return False
         is_masked = values_of(self.values[self.special["-inf"]]) == -math.inf
-        finite, zero = (self._with_special("-inf", value) for value in (_VERY_NEGATIVE, 0))
+        finite, zero = (self._with_special("-inf", value) for value in (-VAST, 0))
         reaches_others = False
         for name, tensor in tensors_in(self.exact.outputs).items():
             exact, near, plain = values_of(tensor), values_of(finite[name]), values_of(zero[name])

@@ -119,7 +119,7 @@ def _origin(function: Callable[..., Any], trial_data: dict[str, Any]) -> str | N
 
 
 def _assertion(trial: Trial, found: Regression, result: str) -> list[str]:
-    given, _, exact = found.values
+    given, wanted, exact = found.values
     if found.cause == "fault":
         return ["torch.cuda.synchronize()  # compute-sanitizer shows the fault on a device"]
     if found.cause == "shape":
@@ -137,6 +137,8 @@ def _assertion(trial: Trial, found: Regression, result: str) -> list[str]:
     value = f"{result}[{found.place}].double()"
     if found.cause == "lost_nan":
         return [f"assert {value}.isnan()"]
+    if found.cause == "lost_infinity":
+        return [f'assert {value} == float("{wanted}")']
     if found.cause in NOT_FINITE:
         return [f"assert {value}.isfinite()  # the exact value is {exact:.7g}"]
     return [

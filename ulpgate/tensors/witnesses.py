@@ -43,7 +43,7 @@ def witness_of(
         request = request_for(comparison, trial, values, found, culprit)
     uncut = comparison.judge(mildest, is_kept=True)
     judgement = uncut.judgements.get(found.output)
-    ratios = judgement.ratios if judgement else None
+    ratios = judgement.ratios if judgement and found.cause != "lost_infinity" else None
     witness = TrialWitness(
         recipe=mildest.words() + (", cut down" if recipe != mildest else ""),
         shapes=trial.shapes,
@@ -86,6 +86,8 @@ def _harm(trial: Trial, found: Regression) -> str:
         return f"a NaN is lost{place}"
     if found.cause == "bias":
         return f"a bias of {trial.figures[found.output][0].bias:.2g}{place}"
+    if found.cause == "lost_infinity":
+        return f"{given:.3g} for {exact:.3g}{place}".replace("nan for", "NaN for", 1)
     if not math.isfinite(given):
         return f"{'NaN' if math.isnan(given) else 'infinite'}{place}"
     digits = max(3, 2 + math.ceil(math.log10(max(abs(exact) / (abs(given - exact) or 1), 1))))

@@ -16,7 +16,7 @@ from ulpgate.tensors.formats import Tensor, extremes, major_limit, unit_roundoff
 from ulpgate.tensors.reference import selection_of
 
 ELEMENT_LIMIT = 32  # yardsticks
-NOT_FINITE = ("overflow", "domain", "leaked_nan")  # causes
+NOT_FINITE = ("overflow", "domain", "leaked_nan", "lost_infinity")  # of infinite errors
 _FEW_ELEMENTS, _SHORT_ROW = 64, 8
 _DISTINCT_FOR_BIAS = 1000
 _MAP_TILES = 32, 64

@@ -179,6 +179,17 @@ def sound_programs(dtype):
             lambda x: x.var(-1),
             rows,
         ),
+        "a baseline that overflows fp64": (
+            F.softplus,
+            lambda x: x.double().exp().log1p().to(x.dtype),
+            rows,
+        ),
+        "a baseline that saturates in fp64": (
+            lambda x: F.logsigmoid(-x),
+            lambda x: (1 - x.float().sigmoid()).log().to(x.dtype),
+            rows,
+        ),
+        "a mask in the output": (lambda x: torch.where(x > 1, -math.inf, x), masked_above, rows),
         "divergence": (widened(divergence), divergence, made((12, 96), (12, 96))),
         "cosine": (
             widened(lambda a, b: (F.normalize(a, eps=1e-8) * F.normalize(b, eps=1e-8)).sum(-1)),
@@ -186,6 +197,19 @@ def sound_programs(dtype):
             made((70, 64), (70, 64)),
         ),
     }
+
+
+def masked_above(x, fill=-math.inf):
+    return x.masked_fill(x > 1, fill)
+
+
+def causal_scores(x, first=1):
+    return x + torch.full_like(x, -math.inf).triu(first)
+
+
+def refined_rsqrt(x):
+    estimate = x.abs().rsqrt()
+    return estimate * (1.5 - 0.5 * x.abs() * estimate * estimate)
 
 
 def divergence(a, b):
@@ -321,6 +345,13 @@ def broken_programs():
             lambda x: x.clamp(-240, 240).to(torch.float8_e4m3fnuz),
             rows,
         ),
+        "no mask in the output": ("critical", torch.clone, masked_above, rows),
+        "NaN for a mask": ("critical", lambda x: masked_above(x, math.nan), masked_above, rows),
+        "+inf for a mask": ("critical", lambda x: masked_above(x, math.inf), masked_above, rows),
+        "-1e4 for a mask": ("edge", lambda x: masked_above(x, -1e4), masked_above, rows),
+        "a mask one late": ("critical", lambda x: causal_scores(x, 2), causal_scores, rows),
+        "NaN at a pole": ("critical", refined_rsqrt, lambda x: x.abs().rsqrt(), rows),
+        "0 for an overflow": ("edge", lambda x: x.exp().nan_to_num(math.nan, 0), torch.exp, rows),
         "a finite mask": (
             "critical",
             lambda x, keep: x.masked_fill(~keep, -1e4).softmax(-1),

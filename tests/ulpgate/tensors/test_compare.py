@@ -419,6 +419,7 @@ def test_bad_input_gets_its_cause_and_no_verdict(candidate, options, message):
     ("body", "options"),
     [
         ("(x * x).sqrt()", {}),
+        ("x.abs().clamp(max=65504)", {"args": torch.tensor([1, -torch.inf]).half()}),
         ("x.abs() * 1.5", {}),
         ("x.detach().abs() + 0 * x", {"backward": True}),
     ],
@@ -426,7 +427,8 @@ def test_bad_input_gets_its_cause_and_no_verdict(candidate, options, message):
 def test_an_exported_witness_fails_without_ulpgate_until_it_is_fixed(body, options, tmp_path):
     (source := tmp_path / "kernel.py").write_text(f"def f(x):\n    return {body}\n")
     candidate = runpy.run_path(str(source))["f"]
-    report = compare(candidate, torch.abs, normal(HALF, (4, 8)), stop_early=True, **options)
+    options = {"args": normal(HALF, (4, 8))} | options
+    report = compare(candidate, torch.abs, stop_early=True, **options)
     text = report.witnesses[0].test
     assert "import ulpgate" not in text
     (test := tmp_path / "test_witness.py").write_text(text)

@@ -153,5 +153,21 @@ def phases(blocks: list[Block], barriers: Container[Block]) -> list[set[Block]]:
     return list({id(phase): phase for phase in phase_of.values()}.values())
 
 
+def read_unwritten(blocks: list[Block]) -> set[Register]:
+    """The registers that some path reads before it writes them."""
+    live: dict[Block, set[Register]] = {block: set() for block in blocks}
+    written: dict[Block, set[Register]] = {block: set() for block in blocks}
+    for block in blocks:
+        for issued in block.instructions:
+            live[block].update(set(issued.reads) - written[block])
+            written[block].update(issued.targets)
+    count = 0
+    while count < (count := sum(map(len, live.values()))):
+        for block in reversed(blocks):
+            for successor in block.successors:
+                live[block] |= live[successor] - written[block]
+    return live[blocks[0]]
+
+
 def reachable(start: Block) -> set[Block]:
     return set(_reverse_postorder(start))

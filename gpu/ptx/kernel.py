@@ -49,6 +49,7 @@ class KernelError(ValueError):
     ) -> None:
         super().__init__(cause)
         self.cause, self.location, self.other_location = cause, location, other_location
+        self.title = "a fault"
         self.source = ""  # the text at `location`, once a caller that has it adds it
 
 
@@ -194,6 +195,7 @@ class Call:
     block: tuple[int, ...]
     shared: int = 0
     variables: Mapping[str, Array] = field(default_factory=dict)
+    filler: int = 0xFF  # each byte of a register that is read before it is written
 
     @property
     def pointers(self) -> frozenset[Slot]:

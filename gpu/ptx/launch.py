@@ -31,6 +31,11 @@ from ulpgate.gpu.ptx.translation import STEPS, Translated
 _MAX_LOCAL = 1 << 16  # bytes for a thread
 _STEPS_PER_BYTE = 1 << 13  # of the largest array: 32,768 instructions for each f32
 _SLACK = 1024  # bytes past an array's end that a vector may touch
+_TITLES = {
+    "race": "a race", "raced read": "a race", "bounds": "an access out of bounds",
+    "alignment": "a misaligned access", "in flight": "a missing wait", "deadlock": "a deadlock",
+    "unwritten": "a read of unwritten memory", "inactive lane": "a read of an inactive lane",
+}  # fmt: skip
 _NUMBERS = np.arange(MAX_THREADS, dtype=np.int32)
 
 
@@ -100,9 +105,13 @@ class Launch:
         self.blocks, self.threads = math.prod(call.grid), math.prod(call.block)
         pointers = call.by_slot
         first = 1 + len(translated.variables)
-        origins = {
-            slot: origin(number, True) for number, slot in enumerate(translated.slots, first)
-        }
+        # Arguments in one array share its addresses, since a kernel may compare or subtract them.
+        of_array: dict[tuple[int, int], int] = {}
+        origins = {}
+        for number, slot in enumerate(translated.slots, first):
+            array = pointers[slot].array
+            extent = array.ctypes.data, array.nbytes
+            origins[slot] = of_array.setdefault(extent, origin(number, True))
         self._parameters = {
             parameter.name: _bytes_of(given, parameter.size, parameter.position, origins)
             for parameter, given in zip(kernel.parameters, call.arguments, strict=True)
@@ -122,6 +131,7 @@ class Launch:
             "threads": self.threads,
             "steps": _STEPS_PER_BYTE * largest // self.blocks,
             "dynamic_smem_size": call.shared,
+            "filler": int.from_bytes(bytes([call.filler] * 8), signed=True),
         }
         self._reserve("barriers", 8 * warps.BARRIERS * len(warps.BARRIER))
         self.regions = self._variable_regions()
@@ -227,6 +237,9 @@ class Launch:
             if thread // WARP == fault.thread // WARP
             else "no barrier"
         )
+        if fault.cause == "bounds" and self._is_from_table(fault.address):
+            cause = "the simulator cannot follow a pointer that is loaded from an array"
+            return UnsupportedError(cause, site.location)
         place, bounds = self._place(fault, site.region)
         cause = FAULTS[fault.cause].format(
             action=site.action, place=place, bounds=bounds, other_action=other.action,
@@ -236,7 +249,17 @@ class Launch:
         subject = "a bulk copy" if site.is_bulk else f"thread {fault.thread}"
         subject = "" if fault.cause in ("steps", "deadlock") else f"{subject} of "
         kind = UnsupportedError if fault.cause.startswith("lacks") else KernelError
-        return kind(f"{subject}block {fault.block} {cause}", site.location, other.location)
+        error = kind(f"{subject}block {fault.block} {cause}", site.location, other.location)
+        error.title = _TITLES.get(fault.cause, error.title)
+        return error
+
+    def _is_from_table(self, address: int) -> bool:
+        """Whether an argument holds a host's address a little below it."""
+        if not origin(len(self.regions), True) <= address < 1 << 48:
+            return False
+        arrays = (one.array.reshape(-1).view(np.uint8) for one in self._call.by_slot.values())
+        tables = (array[: len(array) & -8].view(np.int64) for array in arrays)
+        return any(((words <= address) & (words > address - 2**32)).any() for words in tables)
 
     def _place(self, fault: Fault, number: int) -> tuple[str, str]:
         """A fault of bounds or alignment has the kernel's address, and the others the host's."""

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 from ulpgate.gpu.ptx import flow, ordering
 from ulpgate.gpu.ptx.kernel import (
@@ -159,19 +160,56 @@ def agreed_stores(instructions: list[Instruction]) -> Iterator[Instruction]:
             yield issued
 
 
+def _swap_starts(instructions: list[Instruction], used: set[Register]) -> Iterator[Instruction]:
+    """Reads that start a compare-and-swap, which is right whatever they gave if it can retry."""
+    swaps = [issued for issued in instructions if "cas" in issued.modifiers]
+    retried = [swap for swap in swaps if not used.isdisjoint(swap.targets)]
+    expected, count = {swap.sources[1] for swap in retried}, 0
+    while count < (count := len(expected)):
+        for issued in instructions:
+            if issued.opcode == "mov" and not expected.isdisjoint(issued.targets):
+                expected.update(registers_in(issued.sources))
+    places = set()  # that a later instruction swaps
+    for issued in reversed(instructions if swaps else []):
+        if issued in retried or (issued in swaps and not isinstance(issued.sources[1], Register)):
+            places.add(issued.sources[0])
+        if issued.opcode == "ld" and (issued.sources[0] in places or expected & {*issued.targets}):
+            yield issued
+
+
+def _unfenced_stores(
+    blocks: list[flow.Block], flags: dict[Instruction, int]
+) -> Iterator[Instruction]:
+    """Plain ones that nothing can release to another block. A named barrier may hand one on."""
+
+    def may_release(issued: Instruction) -> bool:
+        is_named = issued.opcode.startswith("bar") and len(issued.sources) > 1
+        releases = not {"release", "acq_rel"}.isdisjoint(issued.modifiers)
+        return is_named or releases or issued.opcode in ("fence", "mbarrier")
+
+    releasing = {block for block in blocks if any(map(may_release, block.instructions))}
+    count = 0
+    while count < (count := len(releasing)):  # and those that lead to one
+        releasing.update(one for one in blocks[::-1] if not releasing.isdisjoint(one.successors))
+    for block in blocks:
+        if releasing.isdisjoint(block.successors):
+            for issued in takewhile(lambda one: not may_release(one), block.instructions[::-1]):
+                if issued.opcode == "st" and not flags[issued]:
+                    yield issued
+
+
 def ordering_flags(
     blocks: list[flow.Block], order: list[flow.Block | flow.Loop], provenance: Provenance
 ) -> dict[Instruction, int]:
     """Which accesses are atomic, and which acquire or release.
 
-    In global memory, an atomic releases if it says so or a fence comes before it. A read that
-    starts a loop of compare-and-swap counts as atomic, since the loop is right whatever it gave.
+    In global memory, an atomic releases if it says so or a fence comes before it.
     """
     everything = [issued for block in blocks for issued in block.instructions]
     used = {register for issued in everything for register in issued.reads}
     used |= {block.test for block in blocks if block.test}
     polled = set(_polled(order))
-    swapped = {issued.sources[0] for issued in everything if "cas" in issued.modifiers}
+    starts = set(_swap_starts(everything, used))
     has_fence = any(issued.opcode == "fence" for issued in everything)
     flags, fenced = {}, 0
     for issued in everything:
@@ -183,7 +221,7 @@ def ordering_flags(
         reads, is_shared = issued.opcode != "st", provenance.is_shared(issued)
         is_strong = issued.opcode in ATOMICS or bool(words & {"relaxed", "acquire", "release"})
         is_strong |= reads and "volatile" in words and issued.sources[0] in polled
-        own = ordering.ATOMIC if is_strong or (reads and issued.sources[0] in swapped) else 0
+        own = ordering.ATOMIC if is_strong or issued in starts else 0
         own |= ordering.BLOCK_SCOPE if "cta" in words else 0
         if is_strong and not used.isdisjoint(issued.targets):
             may_acquire = is_shared or has_fence or words & {"acquire", "acq_rel", "volatile"}
@@ -192,7 +230,7 @@ def ordering_flags(
             own |= ordering.RELEASES if is_shared or words & {"release", "acq_rel"} else fenced
         flags[issued] = own
     if any(own & ordering.ACQUIRES for own in flags.values()):
-        return flags
+        return flags | dict.fromkeys(_unfenced_stores(blocks, flags), ordering.RELEASES_TO_BLOCK)
     return {issued: own & ~ordering.RELEASES for issued, own in flags.items()}
 
 

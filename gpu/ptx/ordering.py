@@ -21,7 +21,7 @@ UNCHANGING = 1 << 14  # a write of the value that was there
 WITH_OTHERS = 1 << 15  # a cell's history has other writes that are not ordered with this one
 OF_WARPGROUP = 1 << 16  # no one thread of the four warps makes this access
 BLOCK_SCOPE = 1 << 17  # atomic only for the threads of its own block
-RELEASES_TO_BLOCK = 1 << 18  # and to no other, as after `__threadfence_block`
+RELEASES_TO_BLOCK = 1 << 18  # only, as after `__threadfence_block`, or if no fence follows a store
 IN_FLIGHT = (1 << 63) - (1 << TIME_SHIFT)  # the time of an access that is not yet waited for
 COPY_ENGINE = MAX_THREADS  # the thread that copies tracked by an mbarrier are put down to
 EVENT = ("warps", "lanes", "first", "second", "mark")
@@ -124,7 +124,9 @@ def is_before(state: State, earlier: Value, stamp: Value) -> Value:
         _search(state, earlier, stamp)
         return [state["answer"].ne(0)]
 
-    return state.builder.lazily(~is_plain, search, [is_plain])[0]
+    is_unfenced = (earlier & (RELEASES_TO_BLOCK | RELEASES | ATOMIC)).eq(RELEASES_TO_BLOCK)
+    is_out_of_reach = is_unfenced & (time < state["block start"])
+    return state.builder.lazily(~is_plain & ~is_out_of_reach, search, [is_plain])[0]
 
 
 @routine

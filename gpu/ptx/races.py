@@ -280,6 +280,9 @@ def check_write(state: State, lane: Value, stamp: Value, changed: Value, kind: s
             is_quiet = is_unwritten | write.eq(0) | ((write >= start) & (write < barrier))
             link = cell["link"] & (1 << _READER_SHIFT) - 1
             is_simple = is_quiet & (link <= floor) & changes & ~has(stamp, RELEASES)
+            # Other blocks' atomics must still see the plain write that the first one replaces.
+            is_initial = write.ne(0) & ~has(write, ATOMIC) & cells.written_from.eq(0)
+            is_simple &= ~(is_initial & has(stamp, ATOMIC))
             with builder.when(is_simple):
                 cell["write"] = stamp
             with builder.when(~is_simple):
@@ -314,16 +317,24 @@ def _examine_write(
         fail(is_rival & ~_both_atomic(state, write, stamp), "race", write)
         # Whoever draws the last ticket of a counter may reset it, with or without a fence.
         as_atomic = stamp | is_rival.select(0, write & ATOMIC)
+        # The write that atomics start from must come before them all, so it stays in sight.
+        initial = builder.variable("i64")
+        initial.set((write.eq(0) | has(write, ATOMIC)).select(0, write | WITH_OTHERS))
         with (
             _remembered(state, history, cell, stamp, _ATOMICS_SEARCHED) as other,
             builder.when(~_both_atomic(state, other, as_atomic)),
-            builder.when(~is_before(state, other, stamp)),
         ):
-            fail(is_write := has(other, UNCHANGING | ATOMIC), "race", other)
-            suspect(state, ~is_write, "raced read", other, host, stamp)
+            is_write = has(other, UNCHANGING | ATOMIC | WITH_OTHERS)
+            with builder.when(is_write & is_rival & ~has(other, ATOMIC) & initial.get().eq(0)):
+                initial.set(other & ~UNCHANGING | WITH_OTHERS)
+            with builder.when(~is_before(state, other, stamp)):
+                fail(is_write, "race", other)
+                suspect(state, ~is_write, "raced read", other, host, stamp)
         is_atomic = has(stamp, ATOMIC)
         with builder.when(is_atomic & is_rival):
             _remember(history, cell, write)
+        with builder.when(is_atomic & initial.get().ne(0)):
+            _remember(history, cell, initial.get())
         with builder.when(~is_atomic):
             cell["link"] = 0
         others = is_atomic & (is_rival | has(write, WITH_OTHERS))

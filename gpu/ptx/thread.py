@@ -162,7 +162,7 @@ class Threads:
             for before in "xyz"[: "xyz".index(axis)]:
                 number = number / machine.setting(f"nctaid.{before}")
             return number % machine.setting(f"nctaid.{axis}")
-        if name == "dynamic_smem_size":
+        if name in ("dynamic_smem_size", "filler"):
             return machine.setting(name)
         if name == "globaltimer":  # libcu++ backs off by it while it waits
             return machine.state["steps"]

@@ -31,6 +31,7 @@ from ulpgate.gpu.ptx.kernel import (
     KernelError,
     Register,
     Slot,
+    Special,
     UnsupportedError,
     Variable,
     registers_in,
@@ -101,6 +102,11 @@ def translate(
     blocks = flow.basic_blocks(instructions)
     tensor_cores.lower(blocks, arch)
     policies = fuse(blocks)
+    blocks[0].instructions[:0] = [
+        Instruction("mov", (f"b{max(register.bits, 16)}",), (register, Special("%filler")))
+        for register in sorted(flow.read_unwritten(blocks), key=str)
+        if register.bits > 1
+    ]
     if any(
         item.opcode in ("mbarrier", "atom") or "volatile" in item.modifiers for item in instructions
     ):

@@ -5,7 +5,7 @@ import linecache
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -80,7 +80,7 @@ class SimulatedGpu:
     @default_environment()
     def launch(self, kernel: Kernel, call: Call, lines: LineText = line_of_file) -> None:
         """Raises `KernelError`, which quotes the source lines."""
-        record = self.record
+        record, call = self.record, replace(call, filler=self.filler)
         record.launches, record.last_kernel, record.lines = record.launches + 1, kernel, lines
         with self.faulting(lines):
             simulator = _simulator(kernel, call.pointers, self.arch)

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 from tests.gpu.ptx.cuda import Cuda, X
 from ulpgate.gpu.ptx import checking, simulator
-from ulpgate.gpu.ptx.kernel import KernelError, Pointer
+from ulpgate.gpu.ptx.kernel import KernelError, Pointer, UnsupportedError
 from ulpgate.gpu.ptx.simulator import Outcome
 
 ROWS, LANE = X[:256].reshape(4, 64), np.arange(64)
@@ -102,6 +102,43 @@ TWINS = {
         if (!BROKEN) __syncthreads();
         atomicAdd(y + b, x[i]); // here""",
         ROWS.sum(1),
+    ),
+    "the first block zeroes what all add to": Twins(
+        """float* sum = y + (BROKEN ? 0 : b); if (!t && (!b || !BROKEN)) *sum = 1; // here
+        __syncthreads();
+        atomicAdd(sum, x[i]); // here""",
+        1 + ROWS.sum(1), "another block writes it",
+    ),
+    "a thread's own atomic does not hide its write": Twins(
+        """__shared__ float s; if (!t) s = 0; // here
+        if (!BROKEN) __syncthreads();
+        atomicAdd(&s, x[i]); // here
+        __syncthreads(); y[i] = s;""",
+        ROWS.sum(1).repeat(64),
+    ),
+    "a fence before the store": Twins(
+        """if (t) return; if (BROKEN) __threadfence();
+        work[b] = x[i]; // here
+        if (!BROKEN) __threadfence();
+        if (atomicAdd(flags, 1) != 3) return;
+        *y = work[0] + work[1] + work[2] + work[3]; // here""",
+        ROWS[:, 0].sum(), "with its fence",
+    ),
+    "a compare-and-swap that is not tried again": Twins(
+        """if (t) return; int *at = (int*)y, old = *at, assumed; // here
+        do { assumed = old;
+            old = atomicCAS(at, assumed, __float_as_int(__int_as_float(old) + x[i])); // here
+        } while (!BROKEN && old != assumed);""",
+        ROWS[:, 0].sum(),
+    ),
+    "compare-and-swap in shared memory": Twins(
+        """__shared__ int s; if (!t) s = 0; __syncthreads();
+        for (int k = 0; k <= flags[0]; k++) { int old = s, assumed;
+            do { assumed = old; old = atomicCAS(&s, assumed, old + x[i]); // here
+            } while (old != assumed); }
+        if (!BROKEN) __syncthreads();
+        y[i] = *(volatile int*)&s; // here""",
+        ROWS.sum(1).repeat(64),
     ),
     "the last of some atomics reads their sum": Twins(
         """__shared__ float s; if (!t) s = 0; __syncthreads();
@@ -275,6 +312,30 @@ def test_two_arguments_may_be_one_array():
     with pytest.raises(KernelError, match="race"):
         shift.launch([Pointer("`x`", whole), Pointer("`y`", whole[1:])], 4)
     shift.launch([Pointer("`x`", whole), Pointer("`y`", whole[1:])], 4, check_races=False)
+
+
+def test_arguments_in_one_array_can_be_subtracted():
+    parameters = "float* x, float* end, float* y"
+    kernel = Cuda("*y = end - x; y[1] = x == y;", parameters=parameters)
+    whole = X.copy()
+    kernel.launch([Pointer(name, whole, at) for name, at in (("x", 0), ("end", 160), ("y", 0))])
+    assert whole[:2].tolist() == [40, 1]
+
+
+def test_a_table_of_pointers_is_refused_and_a_wild_index_is_a_fault():
+    kernel = Cuda("y[0] = table[0][0];", parameters="float** table, float* y")
+    values = np.zeros(1 << 20, np.float32)  # large, so it is mapped at a high address
+    with pytest.raises(UnsupportedError, match="pointer that is loaded"):
+        kernel.launch([Pointer("table", np.array([values.ctypes.data])), Pointer("y", values)])
+    kernel = Cuda("y[0] = y[table[0]];", parameters="long* table, float* y")
+    with pytest.raises(KernelError, match="out of bounds"):
+        kernel.launch([Pointer("table", np.array([1 << 44])), Pointer("y", values)])
+
+
+@pytest.mark.parametrize(("start", "is_defined"), [("", False), ("= 0", True)])
+def test_an_uninitialized_register_shows(start, is_defined):
+    body = f"float sum {start}; for (int k = 0; k <= flags[0]; k++) sum += x[i + k]; y[i] = sum;"
+    assert_array_equal(Cuda(body)()[:64], X[:64] if is_defined else np.nan)
 
 
 def test_a_suspect_that_matters_is_found_after_many_that_do_not(monkeypatch):

@@ -41,6 +41,25 @@ def test_pytorch_and_triton_report_one_device(arch, capability):
     assert x.tolist() == [1, 2, 3]
 
 
+def test_every_way_to_allocate_shows_what_is_unwritten():
+    with ulpgate.simulated_gpu():
+        x = torch.ones(2, device="cuda")
+        made = [x.new(2), x.new(x.shape), torch.ops.aten.empty_like(x), x.clone().resize_(4)[2:]]
+        made += [torch.ops.aten.new_empty.default(x, [2]), x.new_empty(0).resize_as_(x)]
+        assert [one.isnan().tolist() for one in made] == [[True, True]] * 6
+        assert (x.new([3, 4]).tolist(), x.resize_(4)[:2].tolist()) == ([3, 4], [1, 1])
+
+
+def test_loading_to_the_device_and_attention_that_only_cuda_has(tmp_path):
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    torch.save(torch.ones(1, 1, 4, 8), tmp_path / "x.pt")
+    with ulpgate.simulated_gpu(), sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        x = torch.load(tmp_path / "x.pt", map_location="cuda")
+        assert x.is_cuda
+        assert torch.equal(torch.nn.functional.scaled_dot_product_attention(x, x, x), x)
+
+
 def test_leaving_restores_everything():
     owners = (torch, torch.Tensor, torch.autocast, torch.autograd, triton.runtime.Autotuner)
     with ulpgate.simulated_gpu():

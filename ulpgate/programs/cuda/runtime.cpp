@@ -37,7 +37,14 @@ static Words ask(const char* symbol, const void* words) {
 // A tensor's first word points to its TensorImpl.
 namespace c10 {
 enum class DeviceType : signed char { CPU, CUDA };
-struct Device { DeviceType type; signed char index; };
+struct Device {
+    DeviceType type;
+    signed char index;
+    Device(DeviceType, signed char);
+};
+// For `.cuda()` with no index, PyTorch would ask a real runtime for the current device.
+Device::Device(DeviceType type, signed char index)
+    : type(type), index(type == DeviceType::CUDA && index < 0 ? 0 : index) {}
 namespace impl {
 extern void* device_guard_impl_registry[];
 void* getDeviceGuardImpl(DeviceType) { return device_guard_impl_registry[0]; }

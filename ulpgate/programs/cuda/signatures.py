@@ -15,7 +15,11 @@ from ulpgate.programs.scanner import Definition, definitions, split_list
 
 _SIGNATURE = "ulpgate_signature"
 _TEMPLATE = f"template <class> __global__ void {_SIGNATURE}() {{}}"
-_VOID = "template <class... T> auto ulpgate_void(void (*kernel)(T...)) -> decltype(kernel);"
+# The file's macros are in force, so no name here is an ordinary one.
+_VOID = (
+    "template <class... ulpgate_types> "
+    "auto ulpgate_void(void (*ulpgate_given)(ulpgate_types...)) -> decltype(ulpgate_given);"
+)
 _LITERALS = {"nullptr": "0", "NULL": "0", "false": "0", "true": "1"}
 # NumPy's name for the elements of each C++ type. Any other is taken to hold the format's own bits.
 _ELEMENTS = {

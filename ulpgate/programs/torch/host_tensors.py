@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload, OpOverloadPacket
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import _device
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -35,9 +36,14 @@ from ulpgate.programs.torch.places import (
 )
 
 Tensor = torch.Tensor
-_UNINITIALIZED = {
-    torch.empty, torch.empty_like, torch.empty_strided, torch.empty_permuted, Tensor.new_empty,
-    Tensor.new_empty_strided,
+_RESIZING = {Tensor.resize_, Tensor.resize_as_}
+_UNINITIALIZED = _RESIZING | {
+    getattr(owner, name)
+    for name in (
+        "empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided",
+    )
+    for owner in (torch, Tensor, torch.ops.aten)
+    if hasattr(owner, name)
 }  # fmt: skip
 _LAYER_NORMS = {torch.layer_norm, torch.nn.functional.layer_norm}
 _MOVES = {Tensor.cuda: "cuda", Tensor.cpu: "cpu"}
@@ -63,7 +69,8 @@ class _HostTensors(TorchFunctionMode):  # type: ignore[misc]
         if torch.compiler.is_compiling():
             return function(*args, **keywords)
         if function is torch.nn.functional.scaled_dot_product_attention:
-            _check_lengths(*args, **keywords)
+            function = _attention
+        written = storage_of(args[0]).nbytes() if function in _RESIZING else 0
         if not is_pretending.get():
             result = function(*args, **keywords)
         elif function in _MOVES or function is Tensor.to:
@@ -72,19 +79,26 @@ class _HostTensors(TorchFunctionMode):  # type: ignore[misc]
             return _placed(partial(_in_single_precision, function), args, keywords)
         else:
             result = _placed(function, args, keywords)
-        if (
-            function in _UNINITIALIZED
-            and result.is_cpu
-            and (storage := storage_of(result)) is not None
-        ):
-            ctypes.memset(storage.data_ptr(), current_device().filler, storage.nbytes())
+        if _allocates(function, args) and result.is_cpu and (storage := storage_of(result)):
+            filler = current_device().filler
+            ctypes.memset(storage.data_ptr() + written, filler, storage.nbytes() - written)
         return result
 
 
-def _check_lengths(query: Any, key: Any, value: Any, *rest: Any, **options: Any) -> None:
-    """The CPU's fused attention does not, and reads past the shorter of the two."""
+def _allocates(function: Any, args: Any) -> bool:
+    """Memory that it does not initialize."""
+    if function is Tensor.new:
+        return all(isinstance(size, int | torch.Size) for size in args[1:])
+    return function in _UNINITIALIZED or getattr(function, "overloadpacket", 0) in _UNINITIALIZED
+
+
+def _attention(query: Any, key: Any, value: Any, *rest: Any, **options: Any) -> Any:
+    """The CPU's fused one reads past the shorter of keys and values. It lacks CUDA's others."""
     if not key.is_nested and key.shape[-2:-1] != value.shape[-2:-1]:
         raise RuntimeError("attention needs as many keys as values")
+    is_barred = is_pretending.get() and not torch.backends.cuda.math_sdp_enabled()
+    with sdpa_kernel(SDPBackend.MATH) if is_barred else nullcontext():
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, *rest, **options)
 
 
 def _in_single_precision(function: Any, *args: Any, **keywords: Any) -> Any:
@@ -206,6 +220,11 @@ def _autocast(
     original(self, device_type, dtype, *args, **keywords)
 
 
+def _restored(original: Any, storage: Any, location: str) -> Any:
+    """For `torch.load`."""
+    return original(storage, "cpu" if location.startswith("cuda") else location)
+
+
 class _Generators(type):
     def __call__(cls, device: Any = "cpu") -> Any:
         return torch._C.Generator("cpu" if is_pretending.get() else device)
@@ -226,6 +245,7 @@ DEVICE_QUERIES = Patches(
     instead(Tensor, "record_stream", lambda original, tensor, stream: None, is_pretending),
     instead(torch.autograd, "_engine_run_backward", _backward, is_pretending),
     instead(torch.autocast, "__init__", _autocast, is_pretending),
+    instead(torch.serialization, "default_restore_location", _restored, is_pretending),
     (torch, "Generator", _Generators("Generator", (), {})),
 )
 

@@ -69,6 +69,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
     m.def("weigh", &weigh);
     m.def("doubled", [](torch::Tensor x) { return Doubled::apply(x); });
     m.def("into_host", [](torch::Tensor x) { launch(x, torch::empty(x.sizes()), x.numel(), 1); });
+    m.def("moved", [] { return scale(torch::tensor({1.f, 2.f}).cuda().to(torch::kCUDA), 3, 0); });
     m.def("hiding", [](torch::Tensor x) { try { scale(x, 1, 1); } catch (...) {} });
     m.def("capability", [] { return at::cuda::getCurrentDeviceProperties()->major; });
     m.def("by_cublas", [] { cublasHandle_t handle; cublasCreate(&handle); });

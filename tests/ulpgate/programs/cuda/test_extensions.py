@@ -83,6 +83,10 @@ def test_the_hosts_tensors_are_not_the_devices(extension):
         extension.into_host(torch.ones(3, device="cuda"))
 
 
+def test_a_launcher_moves_a_tensor_to_the_device(extension):
+    assert extension.moved().tolist() == [3, 6]
+
+
 def test_what_cannot_be_simulated_is_refused_by_name(extension):
     with pytest.raises(UnsupportedError, match="`cublasCreate`, and the simulator lacks cuBLAS"):
         extension.by_cublas()

@@ -48,6 +48,8 @@ void run(cublasHandle_t handle, std::vector<half> x) {
     if (cublasSetMathMode(handle, CUBLAS_DEFAULT_MATH) == CUBLAS_STATUS_SUCCESS)
         lib::scale<half><<<1, 64>>>(x.data(), nullptr, 0);
 }
+#define T threadIdx.x
+#define kernel 0
 """
 SPAN = np.dtype([("size", np.int32), ("data", np.uint64), ("by", np.float64)], align=True)
 

@@ -14,7 +14,7 @@ from ulpgate.schema.report import Envelope, FailOn, Grade, ResultWarning, Severi
 from ulpgate.schema.request import Range, Seed
 
 MAX_TRIALS = 100_000
-_TF32_BITS = 11
+TF32_BITS = 11
 TensorCause = Literal[
     "fault", "shape", "overflow", "domain", "lost_nan", "leaked_nan", "lost_infinity", "integer",
     "wrong_value", "rounding", "bias",
@@ -25,7 +25,7 @@ def _significant_bits(given: Any) -> Any:
     name = folded(str(given))
     if name.isdigit():
         return int(name)
-    return _TF32_BITS if name == "tf32" else format_named(name).precision
+    return TF32_BITS if name == "tf32" else format_named(name).precision
 
 
 def _argument_names(given: Any) -> Any:

@@ -59,8 +59,8 @@ def blame(comparison: Comparison, trial: Trial, values: Values, found: Regressio
     assert given is not None
     assert exact is not None
 
-    def result(mode: Any = None, **conditions: Any) -> Tensor:
-        gpu = SimulatedGpu(comparison.arch, recipe.outcome, **conditions)
+    def result(mode: Any = None, filler: int = recipe.filler, **conditions: Any) -> Tensor:
+        gpu = SimulatedGpu(comparison.arch, recipe.outcome, filler, **conditions)
         output = comparison.run("candidate", values, recipe, gpu, mode).outputs[found.output]
         records.append(gpu.record)
         return output
@@ -68,7 +68,8 @@ def blame(comparison: Comparison, trial: Trial, values: Values, found: Regressio
     records: list[Any] = []
     is_small = found.cause in ("rounding", "bias")
     with suppress(RefusedError, KernelError, KeyError):
-        if not are_identical(*(result(filler=one)[found.place] for one in FILLERS[:2])):
+        other = next(filler for filler in FILLERS if filler != recipe.filler)
+        if not are_identical(result()[found.place], result(filler=other)[found.place]):
             return Culprit(reason="it is left unwritten, or comes from memory that nothing wrote")
         if trial.launches:
             address = (output := result(tracker=(tracker := Tracker())))[found.place].data_ptr()

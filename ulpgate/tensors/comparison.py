@@ -16,7 +16,7 @@ from ulpgate.approximations.numbers.formats import Array
 from ulpgate.gpu.ptx.kernel import KernelError, UnsupportedError
 from ulpgate.gpu.ptx.simulator import Outcome
 from ulpgate.programs.device import SimulatedGpu
-from ulpgate.schema.comparison import Accuracy, CompareOptions
+from ulpgate.schema.comparison import TF32_BITS, Accuracy, CompareOptions
 from ulpgate.schema.report import SEVERITIES_WORST_FIRST, Severity
 from ulpgate.tensors.arguments import Example, Values, elements_in, tensors_in
 from ulpgate.tensors.changes import EVERYDAY, KINDS, Profile, changed, signs_in
@@ -140,7 +140,7 @@ class Comparison:
         """`is_kept` keeps each element's ratio. A side that never returns is a `RequestError`."""
         values = self.values(recipe)
         trial = Trial(recipe, shapes_of({name: values[name] for name in self.example.values}))
-        gpu = SimulatedGpu(self.arch, recipe.outcome)
+        gpu = SimulatedGpu(self.arch, recipe.outcome, recipe.filler)
         try:
             _Judging(self, trial, values, is_kept).judge(gpu)
         except RefusedError as refusal:
@@ -151,7 +151,7 @@ class Comparison:
                 trial.outcome, trial.refused_by = "refused", role
                 trial.reason = f"in the {role}, {error}"
             else:
-                fault = Fault(error.cause, error.location, error.source)
+                fault = Fault(error.title, error.cause, error.location, error.source)
                 trial.regressions = [
                     Regression("fault", "critical", detail=str(error), fault=fault)
                 ]
@@ -303,7 +303,10 @@ class _Judging:
         if not has_nan and judge_infinities(results):
             judgement.regressions.extend(self._lost_infinities(results))
         if is_example and not judgement.regressions:
-            return judgement._replace(regressions=judge_bias(results, roundoff))
+            # Tensor cores truncate both operands to tf32, each by up to u on average.
+            is_tf32 = self.precision == TF32_BITS and wanted.dtype == torch.float32
+            limit = 2 * roundoff if is_tf32 else roundoff / 2
+            return judgement._replace(regressions=judge_bias(results, limit))
         return judgement
 
     def _reruns(self, results: Results, is_close: bool) -> list[Tensor]:
@@ -396,9 +399,10 @@ class _Judging:
         """A baseline may multiply NaN by a mask's zero, where a kernel rightly never reads it."""
         far = 4 * self.comparison.profiles[self.special["nan"]].largest
         with suppress(RefusedError, KeyError):
-            high, low = (values_of(self._with_special("nan", value)[name]) for value in (far, -far))
-            if high.shape == low.shape == wanted.shape:
-                return np.asarray((high != low) & ((high == high) | (low == low)))
+            first, *others = (values_of(self._with_special("nan", x)[name]) for x in (far, -far, 0))
+            if all(one.shape == wanted.shape for one in (first, *others)):
+                differs = [(first != one) & ((first == first) | (one == one)) for one in others]
+                return np.asarray(differs[0] | differs[1])
         return np.ones(wanted.shape, bool)
 
     def _lost_infinities(self, results: Results) -> list[Regression]:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
+from ulpgate.gpu.ptx.simulator import Outcome
+from ulpgate.programs.device import FILLERS
 from ulpgate.schema.errors import RequestError
 from ulpgate.schema.report import SEVERITIES_WORST_FIRST, mildest_failing, reaches
 from ulpgate.tensors.arguments import elements_in
@@ -17,6 +19,7 @@ from ulpgate.tensors.yardstick import Regression
 Mapper = Callable[[Iterable[Recipe]], Iterator[Trial]]  # judges recipes, in order
 # In units of `Exact.work`: for all trials, for the example at its own size, and for a long one.
 _TOTAL_WORK, _OWN_WORK, _LONG_WORK = 1 << 30, 1 << 28, 1 << 25
+_LIGHT_WORK = 32  # for each element; only memory limits the size of such a program
 _LEAST_TRIALS, _TILE = 24, 64
 # Past the longest usual block. Triton would take minutes to compile one for the longer.
 _LONGEST, _LONGEST_SIMULATED = 16_411, 4_099
@@ -152,7 +155,8 @@ class Search:
             return
         sizes = tuple(((name, at), size) for name in given for at, size in enumerate(given[name]))
         own, most = self.comparison.own, _OWN_WORK // (4 if example.launches else 1)
-        if own and elements_in(own) <= MAX_ELEMENTS and self._work_at(sizes, example) <= most:
+        most = max(most, _LIGHT_WORK * (count := elements_in(own or {})))
+        if own and count <= MAX_ELEMENTS and self._work_at(sizes, example) <= most:
             yield Recipe(source="own")
             return
         for group in smallest(groups):
@@ -172,13 +176,28 @@ class Search:
                 )
 
     def _other_outcomes(self) -> Iterator[Recipe]:
-        """Any configuration may be the fastest on some device, so each gets a ragged size too."""
-        outcomes = list(dict.fromkeys(one for trial in self.trials for one in trial.outcomes))
-        ragged = [one.recipe for one in self.trials if one.recipe.sizes and one.is_judged][:1]
-        self.unjudged_outcomes = 0 if self.stopped_early else len(outcomes[_MOST_OUTCOMES:])
-        for outcome in outcomes[:_MOST_OUTCOMES]:
-            recipes = [Recipe(), *(ragged if outcome.subject == "autotuning" else [])]
-            yield from (replace(recipe, outcome=outcome) for recipe in recipes)
+        """Another configuration or order of blocks fails by size, so these share out the sizes."""
+        firsts: dict[Outcome, Recipe] = {}
+        for trial in self.trials:
+            firsts |= {one: trial.recipe for one in trial.outcomes if one not in firsts}
+        outcomes = list(firsts)[:_MOST_OUTCOMES]
+        self.unjudged_outcomes = 0 if self.stopped_early else len(firsts) - len(outcomes)
+        resized = [
+            trial
+            for trial in self.trials
+            if trial.recipe.sizes and trial.recipe.is_example and trial.is_judged
+        ]
+        by_size = [one for one in outcomes if one.subject in ("autotuning", "atomics")]
+        step = math.ceil(len(resized) * len(by_size) / self.budget) or 1
+        longest = sorted(resized, key=lambda trial: trial.work)[-1:]
+        for at, outcome in enumerate(outcomes):
+            others = [*resized[:1], *longest, *resized[at % step :: step]] * (outcome in by_size)
+            for recipe in (firsts[outcome], *(trial.recipe for trial in others)):
+                yield replace(recipe, outcome=outcome)
+        if any(trial.launches for trial in self.trials):
+            # A maximum passes over NaN and -1, and any filler but 0 is a true boolean.
+            for recipe in (Recipe(), *(trial.recipe for trial in resized[:1])):
+                yield from (replace(recipe, filler=one) for one in (*FILLERS[1:], 0))
 
 
 def shown(trial: Trial, wanted: Regression) -> Regression | None:

@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from ulpgate.gpu.ptx.simulator import Outcome
+from ulpgate.programs.device import FILLERS
 from ulpgate.tensors.arguments import Values, elements_in
 from ulpgate.tensors.changes import EVERYDAY, KINDS, Change, Profile
 from ulpgate.tensors.sizes import Group, Sizes, elements_at, halved, smallest
@@ -16,7 +17,7 @@ from ulpgate.tensors.sizes import Group, Sizes, elements_at, halved, smallest
 COTANGENT = "the cotangent"
 Changes = tuple[Change, ...]
 _LONG, _OUTLIER = 520, 9  # a size past usual tiles; the level of a massive activation
-_TILE, _VECTOR = 256, 8  # elements
+_TILE, _ALIGNMENTS = 256, (8, 32, 16, 64)  # elements
 _MOST_APART = 3  # parameters that get trials of their own
 _COMBINED_SHARE = 0.1
 
@@ -29,11 +30,12 @@ class Recipe:
     outcome: Outcome = field(default_factory=Outcome)
     # The example as trials use it; as given, where that is larger; or one that `sizes` makes.
     source: Literal["base", "own"] | int = "base"
+    filler: int = FILLERS[0]  # each byte of the candidate's uninitialized memory
 
     @property
     def is_example(self) -> bool:
         """In any size."""
-        return not self.changes and not self.outcome.subject
+        return not self.changes and not self.outcome.subject and self.filler == FILLERS[0]
 
     def words(self, with_sizes: bool = True) -> str:
         alike: dict[Change, list[str]] = {}
@@ -48,6 +50,8 @@ class Recipe:
             parts.append(f"`autotune` picks configs[{self.outcome.choice}]")
         elif self.outcome.subject:
             parts.append(f"{self.outcome.topic} has another outcome")
+        if self.filler != FILLERS[0]:
+            parts.append(f"uninitialized bytes are 0x{self.filler:02X}")
         if isinstance(self.source, int):
             parts.insert(0, f"the example is `sizes({self.source})`")
         return " and ".join(parts) or "the example"
@@ -216,10 +220,15 @@ class Planner:
         ones = [group.at(1) for group in self.groups if group.size > 1]
         longs = [self.lengthened(one, _ragged(max(4 * one.size, _LONG))) for one in self.groups]
         shorts = [group.at(_ragged(group.size // 2 - 2)) for group in self.groups if group.size > 7]
-        # Fast paths are taken only by whole tiles, or by whole vectors with a tile left ragged.
+        # Fast paths are taken only by whole tiles, or by small ones with a larger left ragged.
         wide = [group for group in self.groups if not group.is_batch]
         tiled = [self.lengthened(one, _whole_tiles(one.size)) for one in wide]
-        vectors = [one.at(_VECTOR * (one.size // _VECTOR + 1 | 1)) for one in wide if one in atoms]
+        aligned = [
+            self.lengthened(one, step * max(one.size // step + 1 | 1, 3))
+            for step in _ALIGNMENTS
+            for one in wide
+            if one in atoms
+        ]
         for sizes in filter(None, [ragged, *firsts, *ones, *longs, *tiled]):
             yield Recipe(sizes=sizes)
         # A kernel's padding shows once real values lie all on one side of it.
@@ -231,9 +240,10 @@ class Planner:
             yield Recipe(changes, ragged)
         # A count of tiles that is rounded up wrongly loses only a tail of one.
         past = [self.lengthened(one, _whole_tiles(one.size) + 1) for one in wide if one in atoms]
-        yield from (Recipe(sizes=sizes) for sizes in filter(None, (*vectors, *shorts, *past)))
+        yield from (Recipe(sizes=sizes) for sizes in filter(None, (*shorts, *past)))
         # A count that is off by one shows most here, and a variance of one value does not exist.
         yield from (Recipe(sizes=group.at(3)) for group in atoms if group.size > 3)
+        yield from (Recipe(sizes=sizes) for sizes in aligned if sizes)
 
     def recipes(self, count: int) -> list[Recipe]:
         by_size = list(self.size_recipes()) if self.groups else []

@@ -64,6 +64,7 @@ def witness_of(
     witness._rebuild = partial(_arguments, comparison, recipe)
     # The headline's figures must be those of the trial that it names.
     named = (uncut, seen) if (seen := shown(uncut, found)) else (trial, found)
+    culprit = blame(comparison, uncut, values, seen) if seen and seen.detail else culprit
     return witness, _headline(found.severity, *named, culprit)
 
 
@@ -80,7 +81,7 @@ def _arguments(
 def _harm(trial: Trial, found: Regression) -> str:
     given, _, exact = found.values
     if found.cause in ("fault", "shape") or given is None or exact is None:
-        return "a fault" if found.cause == "fault" else "a wrong output"
+        return found.fault.title if found.fault else "a wrong output"
     place = "" if len(trial.forms) == 1 else f" in `{found.output}`"
     if found.cause == "lost_nan":
         return f"a NaN is lost{place}"

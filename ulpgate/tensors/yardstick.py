@@ -26,6 +26,7 @@ _FP64_NOISE = 2.0**-40  # relative, after a few operations
 class Fault(NamedTuple):
     """A `KernelError` without its traceback, which would keep a trial's tensors alive."""
 
+    title: str
     cause: str
     location: Location | None
     source: str
@@ -225,7 +226,7 @@ def accuracy(given: Tensor, exact: Tensor) -> Accuracy:
 
 
 @np.errstate(all="ignore")
-def judge_bias(results: Results, roundoff: float) -> list[Regression]:
+def judge_bias(results: Results, limit: float) -> list[Regression]:
     """Beyond the baseline's, and beyond what errors of random sign would add up to."""
     exact, error, other = _rows(results.exact), _rows(results.candidate), _rows(results.baseline)
     is_finite = np.isfinite(exact) & np.isfinite(error) & np.isfinite(other)
@@ -239,7 +240,7 @@ def judge_bias(results: Results, roundoff: float) -> list[Regression]:
     spreads = [error.std() * math.sqrt(error.size)]
     # One rounded factor, such as a norm, moves a whole row or column the same way.
     spreads += [sums.std() * math.sqrt(sums.size) for sums in (error.sum(0), error.sum(1))]
-    if abs(error.sum()) <= abs(other.sum()) + max(roundoff / 2 * signal, 4 * max(spreads)):
+    if abs(error.sum()) <= abs(other.sum()) + max(limit * signal, 4 * max(spreads)):
         return []
     return [results.regression("bias", "minor", (error * np.sign(error.sum())).argmax())]
 

@@ -206,7 +206,7 @@ def ordering_flags(
     In global memory, an atomic releases if it says so or a fence comes before it.
     """
     everything = [issued for block in blocks for issued in block.instructions]
-    used = {register for issued in everything for register in issued.reads}
+    used = {register for issued in everything for register in registers_in(issued.sources)}
     used |= {block.test for block in blocks if block.test}
     polled = set(_polled(order))
     starts = set(_swap_starts(everything, used))

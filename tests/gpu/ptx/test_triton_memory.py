@@ -126,3 +126,19 @@ def test_lanes_whose_narrow_sums_round_apart_are_in_no_race(dtype):
             dot_product[(1,)](x, y, total := x.new_empty(1))
             exact = (x.double() @ y.double()).item()
             assert total.item() == pytest.approx(exact, rel=4 * torch.finfo(dtype).eps)
+
+
+@triton.jit
+def sum_kernel(x, total, ZEROES: tl.constexpr):
+    if ZEROES and tl.program_id(0) == 0:
+        tl.store(total, 0.0)
+    tl.atomic_add(total, tl.sum(tl.load(x + tl.program_id(0) * 128 + tl.arange(0, 128))))
+
+
+def test_an_atomic_whose_result_is_unused_orders_nothing():
+    x, total = torch.ones(256), torch.ones(1)
+    with ulpgate.simulated_gpu():
+        sum_kernel[(2,)](x, total, False)
+        assert total.item() == 257
+        with pytest.raises(KernelError, match="in a race: thread 0 of another block writes it"):
+            sum_kernel[(2,)](x, total, True)

@@ -217,7 +217,7 @@ def _bounded(values: Array, dtype: torch.dtype, profile: Profile) -> Tensor:
 def _restrided(tensor: Tensor, kind: str) -> Tensor:
     """The gaps hold ordinary numbers, as a neighbour's memory would."""
     if kind == "transposed":
-        return tensor.mT.contiguous().mT
+        return tensor.mT.contiguous().mT if tensor.ndim > 1 else tensor  # outputs differ in rank
     length = tensor.shape[-1]
     room = (2 * length if kind == "stepped" else length + 16,)
     memory = torch.ones(tensor.shape[:-1] + room).to(tensor.dtype)

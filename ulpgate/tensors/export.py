@@ -67,6 +67,7 @@ def exported_test(
     lines += ['output = candidate(*trial["args"], **trial["kwargs"])']
     name = found.output.removeprefix(GRADIENT)
     result = f'trial["tensors"][{name!r}]' if name in tensors else name
+    result = f"candidate.state_dict()[{names[name]!r}]" if name in names else result
     if found.output.startswith(GRADIENT):
         pairs = {
             key.removeprefix("cotangent of "): one

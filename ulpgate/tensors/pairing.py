@@ -1,11 +1,12 @@
 """Gives the sides of a comparison the same weights."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from ulpgate.gpu.ptx.kernel import KernelError
 from ulpgate.programs.torch.operators import eager_mode
@@ -35,6 +36,20 @@ def held_sizes(functions: list[Callable[..., Any]]) -> set[int]:
     modules = [module for function in functions for module in modules_of(function, lambda: None)]
     parts = [part for module in modules for part in module.modules()]
     return {size for part in parts for value in vars(part).values() for size in integers(value)}
+
+
+@contextmanager
+def buffers_kept(functions: list[Callable[..., Any]]) -> Iterator[None]:
+    """Until they are paired, modules run on the user's own buffers, and may update them."""
+    modules = [module for function in functions for module in modules_of(function, lambda: None)]
+    own = [(one, one.data) for module in modules for one in module.buffers() if not is_lazy(one)]
+    try:
+        for buffer, data in own:
+            buffer.data = data.clone()
+        yield
+    finally:
+        for buffer, data in own:
+            buffer.data = data
 
 
 def pair_weights(sides: dict[str, Side], taken: set[str], run: Runner) -> Pairing:

@@ -13,6 +13,7 @@ from ulpgate.gpu.ptx.kernel import KernelError, UnsupportedError
 from ulpgate.programs.device import SimulatedGpu, in_force
 from ulpgate.programs.python import PythonProgram, has_real_gpu
 from ulpgate.programs.simulation import arch_number
+from ulpgate.programs.torch.weights import modules_of, weights_of
 from ulpgate.schema.comparison import CompareOptions
 from ulpgate.schema.errors import RequestError
 from ulpgate.schema.report import ResultWarning
@@ -20,7 +21,7 @@ from ulpgate.tensors.arguments import Example, Values, elements_in, named, tenso
 from ulpgate.tensors.changes import Profile
 from ulpgate.tensors.comparison import Comparison
 from ulpgate.tensors.formats import are_identical, copy_of, is_float
-from ulpgate.tensors.pairing import held_sizes, pair_weights
+from ulpgate.tensors.pairing import buffers_kept, held_sizes, pair_weights
 from ulpgate.tensors.sides import RefusedError, Run, Side
 from ulpgate.tensors.sizes import (
     Group,
@@ -108,8 +109,7 @@ class _Preparation:
             return role == "candidate"
         return True
 
-    def prepared(self) -> Prepared:
-        may_resize = self.options.sizes is True
+    def _first_calls(self, may_resize: bool) -> None:
         if may_resize and (elements := self._affordable_elements()):
             self._shrink(elements)
         if (count := elements_in(self.example.values)) > MAX_ELEMENTS:
@@ -121,6 +121,10 @@ class _Preparation:
                 raise RequestError("args", f"`{name}` is a meta tensor, which has no values")
         for role in self.sides:
             self._first_call(role)
+
+    def prepared(self) -> Prepared:
+        with buffers_kept(list(self.functions.values())):
+            self._first_calls(may_resize := self.options.sizes is True)
         pairing = pair_weights(self.sides, set(self.example.values), self._run)
         self.sides, self.weights = pairing.sides, pairing.values
         if pairing.unpaired:
@@ -245,7 +249,8 @@ class _Preparation:
             role: [
                 name
                 for name, after in tensors_in(run.arguments).items()
-                if name in run.mutated or not are_identical(after.cpu(), arguments[name])
+                if name in arguments
+                and (name in run.mutated or not are_identical(after.cpu(), arguments[name]))
             ]
             for role, run in runs.items()
         }
@@ -259,7 +264,15 @@ class _Preparation:
                 "overwrites_input", f"The candidate overwrites `{name}`; the baseline does not."
             )
         self._wanted = wanted
-        return tuple(written)
+        return (*written, *self._updated_weights(runs["baseline"]))
+
+    def _updated_weights(self, baseline: Run) -> Iterator[str]:
+        """Such as running statistics. A tensor that its module has replaced cannot be followed."""
+        side = self.sides["candidate"]
+        for tensor in weights_of(modules_of(side.program.function, lambda: None)).values():
+            if (name := side.weights.get(tensor)) and is_float(tensor.dtype):
+                after = baseline.arguments[name].cpu()
+                yield from [] if are_identical(after, self.weights[name]) else [name]
 
     def _work(self, has_reference: bool) -> int:
         gpu, role = SimulatedGpu(self.arch), "reference" if has_reference else "baseline"

@@ -30,7 +30,7 @@ class RefusedError(Exception):
 
 class Run(NamedTuple):
     outputs: Values  # what it returned, then the arguments that count as outputs, then gradients
-    arguments: Values  # as the call left them
+    arguments: Values  # and weights, as the call left them
     mutated: frozenset[str]  # those that PyTorch saw written, even with the values that they had
     work: int = 0
     has_undefined_integers: bool = False
@@ -76,7 +76,8 @@ class Side:
             with self._calling(gpu, exact.running() if exact else mode):
                 mark([*copies.values(), *self.weights])
                 returned = call(self.program.function, *args, **keywords)
-            outputs = dict(outputs_of(returned)) | {name: copies[name] for name in written}
+            state = {name: tensor.detach() for tensor, name in self.weights.items()} | copies
+            outputs = dict(outputs_of(returned)) | {name: state[name] for name in written}
             pairs = [
                 (one, cotangent(name, one)) for name, one in tensors_in(outputs).items()
                 if cotangent and is_float(one.dtype)
@@ -96,7 +97,7 @@ class Side:
             outputs |= {
                 GRADIENT + name: one.grad for name, one in leaves.items() if one.grad is not None
             }
-        after = {name: tensor.detach() for name, tensor in copies.items()}
+        after = {name: tensor.detach() for name, tensor in state.items()}
         mutated = frozenset(name for name in copies if copies[name]._version != versions[name])
         return Run(
             outputs, after, mutated, *((exact.work, exact.has_undefined_integers) if exact else ())

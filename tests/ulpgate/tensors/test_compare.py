@@ -220,6 +220,30 @@ def test_a_new_norms_statistics_are_varied(share, severity):
     assert (swept.severity == "critical") == bool(severity)
 
 
+@pytest.mark.parametrize(
+    ("correction", "momentum", "output"),
+    [(1, 0.1, None), (0, 0.1, "running_var"), (1, 0, "running_mean")],
+)
+def test_statistics_that_training_updates_are_outputs(correction, momentum, output):
+    class Norm(nn.BatchNorm1d):
+        def forward(self, x):
+            self.running_mean.lerp_(x.mean(0), momentum)
+            self.running_var.lerp_(x.var(0, correction=correction), 0.1)
+            return F.batch_norm(x, None, None, self.weight, self.bias, training=True)
+
+    baseline = nn.BatchNorm1d(8)
+    report = compare(Norm(8), baseline, normal(SINGLE, (20, 8)), trials=50)
+    assert {one.name for one in report.outputs if one.severity} == {output} - {None}
+    assert not baseline.running_mean.any()
+
+
+def test_outputs_of_several_ranks_have_gradients():
+    def both(x):
+        return x.softmax(-1), x.logsumexp(-1), x.sum()
+
+    assert compare(both, both, normal(SINGLE, (6, 10)), backward=True).verdict == "likely_safe"
+
+
 def test_a_headline_gives_the_figures_of_the_trial_that_it_names():
     x = torch.ones(8, 64)
     report = compare(lambda x: 2 * x.sum(-1), lambda x: x.sum(-1), x, vary=[])

@@ -210,6 +210,8 @@ def check_read(state: State, lane: Value, stamp: Value, kind: str) -> None:
             write = cell["write"]
             is_own = ((write ^ stamp) & (THREAD_MASK | ATOMIC)).eq(0) & (write < IN_FLIGHT)
             is_quiet = (write >= start) & ((write < barrier) | is_own)
+            # A barrier orders the others too, unless they may be in other blocks.
+            is_quiet &= ~has(write, WITH_OTHERS) | ((write < barrier) & cells.written_from.ne(0))
             is_quiet |= (write | cells.written_from).eq(0)
             with builder.when(~is_quiet | is_replay | has(stamp, ACQUIRES)):
                 at = cell.address, cells.history, cells.host + byte, cells.written_from

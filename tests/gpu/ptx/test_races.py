@@ -116,6 +116,14 @@ TWINS = {
         __syncthreads(); y[i] = s;""",
         ROWS.sum(1).repeat(64),
     ),
+    "the last block reads a sum that it has added to": Twins(
+        """__shared__ bool last;
+        atomicAdd(work, x[i]); // here
+        if (!BROKEN) __threadfence();
+        __syncthreads(); if (!t) last = atomicAdd(flags, 1) == 3; __syncthreads();
+        if (last && !t) *y = *(volatile float*)work; // here""",
+        ROWS.sum(), "with its fence",
+    ),
     "a fence before the store": Twins(
         """if (t) return; if (BROKEN) __threadfence();
         work[b] = x[i]; // here

@@ -133,8 +133,8 @@ def _at_most(regressed: Statistics, is_exhaustive: bool) -> str:
     most = "at most" if is_exhaustive else "up to"
     in_ulps, error = (regressed.total(f"own_{unit}") for unit in ("ulp", "abs"))
     # Thousands of ULP would sound grave.
-    is_tiny = in_ulps > (100 if error < 1 else 1e6)
-    text = f"off by {most} {error * 1.05:.2g}" if is_tiny else f"{most} {ulps(in_ulps)}"
+    is_absolute = in_ulps > (100 if error < 1 else 1e6)
+    text = f"off by {most} {error * 1.05:.2g}" if is_absolute else f"{most} {ulps(in_ulps)}"
     if is_exhaustive and 0 < (size := regressed.total("own_result")) <= 0.01:
         text += f", only for results below 1e{math.floor(math.log10(size)) + 1}"
     return text

@@ -26,6 +26,11 @@ class Pairing(NamedTuple):
     unpaired: list[str]  # the baseline's other parameters
 
 
+def _own_modules(functions: list[Callable[..., Any]]) -> list[Any]:
+    """Those that are known without a call."""
+    return [module for function in functions for module in modules_of(function, lambda: None)]
+
+
 def held_sizes(functions: list[Callable[..., Any]]) -> set[int]:
     """The integers that modules were built with, any of which may be a size."""
 
@@ -33,16 +38,15 @@ def held_sizes(functions: list[Callable[..., Any]]) -> set[int]:
         for item in value if isinstance(value, tuple | list) else [value]:
             yield from [item] if type(item) is int and item >= _LEAST_SIZE else []
 
-    modules = [module for function in functions for module in modules_of(function, lambda: None)]
-    parts = [part for module in modules for part in module.modules()]
+    parts = [part for module in _own_modules(functions) for part in module.modules()]
     return {size for part in parts for value in vars(part).values() for size in integers(value)}
 
 
 @contextmanager
 def buffers_kept(functions: list[Callable[..., Any]]) -> Iterator[None]:
     """Until they are paired, modules run on the user's own buffers, and may update them."""
-    modules = [module for function in functions for module in modules_of(function, lambda: None)]
-    own = [(one, one.data) for module in modules for one in module.buffers() if not is_lazy(one)]
+    buffers = (buffer for module in _own_modules(functions) for buffer in module.buffers())
+    own = [(buffer, buffer.data) for buffer in buffers if not is_lazy(buffer)]
     try:
         for buffer, data in own:
             buffer.data = data.clone()

@@ -123,8 +123,9 @@ class _Preparation:
             self._first_call(role)
 
     def prepared(self) -> Prepared:
+        may_resize = self.options.sizes is True
         with buffers_kept(list(self.functions.values())):
-            self._first_calls(may_resize := self.options.sizes is True)
+            self._first_calls(may_resize)
         pairing = pair_weights(self.sides, set(self.example.values), self._run)
         self.sides, self.weights = pairing.sides, pairing.values
         if pairing.unpaired:

@@ -66,6 +66,7 @@ class Search:
             self._run(self._at_whole_multiples())
         self._run(self._at_given_sizes(example))
         self._run(self._other_outcomes())
+        self._run(self._other_fillers())
         for _ in range(2 if reserve else 0):
             near = [one for one in self.trials if one.outcome == "passed" and one.nearness > _NEAR]
             near.sort(key=lambda trial: -trial.nearness)
@@ -121,12 +122,9 @@ class Search:
                 longest[group] = self._longer(group, example) or longest.get(group, ())
             self._run(Recipe((), one, self.options.seed) for one in longest.values() if one)
         shift = self.planner.of_all("offset", 1)
-        for group, sizes in longest.items():
-            # These are whole tiles, where the first were ragged, so a fast path is long too.
-            size = dict(sizes).get(group.axes[0], 0)
-            whole = -(-size // _TILE) * _TILE if size > _TILE and size % group.size else size
-            sizes = tuple((dict(sizes) | dict(group.at(whole))).items())
-            self._run([Recipe(shift, sizes, self.options.seed)] if size else [])
+        # These are whole tiles, where the first were ragged, so a fast path is long too.
+        tiled = (_in_whole_tiles(group, sizes) for group, sizes in longest.items() if sizes)
+        self._run(Recipe(shift, sizes, self.options.seed) for sizes in tiled)
 
     def _longer(self, group: Group, example: Trial) -> Sizes:
         """As long as the work allows, which is taken to be quadratic until two trials tell."""
@@ -175,6 +173,10 @@ class Search:
                     Recipe(sizes=group.at(size), seed=self.options.seed) for size in sizes if size
                 )
 
+    def _resized_examples(self) -> list[Trial]:
+        judged = (trial for trial in self.trials if trial.is_judged)
+        return [trial for trial in judged if trial.recipe.sizes and trial.recipe.is_example]
+
     def _other_outcomes(self) -> Iterator[Recipe]:
         """Another configuration or order of blocks fails by size, so these share out the sizes."""
         firsts: dict[Outcome, Recipe] = {}
@@ -182,11 +184,7 @@ class Search:
             firsts |= {one: trial.recipe for one in trial.outcomes if one not in firsts}
         outcomes = list(firsts)[:_MOST_OUTCOMES]
         self.unjudged_outcomes = 0 if self.stopped_early else len(firsts) - len(outcomes)
-        resized = [
-            trial
-            for trial in self.trials
-            if trial.recipe.sizes and trial.recipe.is_example and trial.is_judged
-        ]
+        resized = self._resized_examples()
         by_size = [one for one in outcomes if one.subject in ("autotuning", "atomics")]
         step = math.ceil(len(resized) * len(by_size) / self.budget) or 1
         longest = sorted(resized, key=lambda trial: trial.work)[-1:]
@@ -194,10 +192,19 @@ class Search:
             others = [*resized[:1], *longest, *resized[at % step :: step]] * (outcome in by_size)
             for recipe in (firsts[outcome], *(trial.recipe for trial in others)):
                 yield replace(recipe, outcome=outcome)
+
+    def _other_fillers(self) -> Iterator[Recipe]:
+        """A maximum passes over NaN and -1, and any filler but 0 is a true boolean."""
         if any(trial.launches for trial in self.trials):
-            # A maximum passes over NaN and -1, and any filler but 0 is a true boolean.
-            for recipe in (Recipe(), *(trial.recipe for trial in resized[:1])):
+            for recipe in (Recipe(), *(trial.recipe for trial in self._resized_examples()[:1])):
                 yield from (replace(recipe, filler=one) for one in (*FILLERS[1:], 0))
+
+
+def _in_whole_tiles(group: Group, sizes: Sizes) -> Sizes:
+    """A multiple of the group's own size stays, since code may take no other."""
+    size = dict(sizes)[group.axes[0]]
+    whole = -(-size // _TILE) * _TILE if size > _TILE and size % group.size else size
+    return tuple((dict(sizes) | dict(group.at(whole))).items())
 
 
 def shown(trial: Trial, wanted: Regression) -> Regression | None:

@@ -244,6 +244,16 @@ def test_outputs_of_several_ranks_have_gradients():
     assert compare(both, both, normal(SINGLE, (6, 10)), backward=True).verdict == "likely_safe"
 
 
+def test_a_light_example_is_judged_at_its_own_size_whatever_its_work(monkeypatch):
+    monkeypatch.setattr("ulpgate.tensors.search._OWN_WORK", 1)
+
+    def wrong_when_whole(x):
+        return x * (x.shape != (600, 700))
+
+    report = compare(wrong_when_whole, torch.clone, normal(SINGLE, (600, 700)), trials=8)
+    assert report.severity == "critical"
+
+
 def test_a_headline_gives_the_figures_of_the_trial_that_it_names():
     x = torch.ones(8, 64)
     report = compare(lambda x: 2 * x.sum(-1), lambda x: x.sum(-1), x, vary=[])
